@@ -1,0 +1,33 @@
+// The causal depthwise convolution that feeds the gated delta rule, with HF eager's bits.
+#pragma once
+
+#include <cstdint>
+
+#include "lastbit/context.hpp"
+#include "lastbit/view.hpp"
+
+namespace lastbit {
+
+inline constexpr std::int64_t max_conv_width = 8;
+
+/// out[b, c, t] = silu(bias[c] + sum_j weight[c, j] x[b, c, t - (W - 1) + j]).
+struct ConvInputs {
+  View x{};       ///< [B, C, T]
+  View weight{};  ///< [C, W]; the convolution runs in this dtype
+  View bias{};    ///< optional, [C], in the weight's dtype
+  /// Optional, [B, C, L] with W - 1 <= L <= max_conv_width: the inputs before x, oldest first.
+  /// Zeros stand in without it.
+  View state{};
+  bool silu = true;
+};
+
+struct ConvOutputs {
+  View out{};    ///< [B, C, T] in x's dtype
+  View state{};  ///< optional: the last L inputs, x included; may be the input state itself
+};
+
+/// With a bias eager's bits are not promised.
+Parity causal_conv1d(const ConvInputs& inputs, const ConvOutputs& outputs,
+                     const Context& context = {});
+
+}  // namespace lastbit

@@ -1,0 +1,85 @@
+// The gated delta rule with HF eager's bits, on the CPU or the GPU. For each token and head:
+//
+//   S = exp(g) S;   S = S + k (beta (v - S^T k))^T;   out = S^T (scale q)
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "lastbit/context.hpp"
+#include "lastbit/view.hpp"
+
+namespace lastbit {
+
+/// One arithmetic. Inside its envelope a profile's bits never change.
+enum class Profile : std::int32_t {
+  hf_5_17_hopper,  ///< transformers 5.17 and later
+  hf_4_57_hopper,  ///< transformers 4.57 to 5.16; CPU only
+  invariant_1,     ///< a sequence's bits never depend on its batch mates or on packing
+};
+
+[[nodiscard]] std::string_view name_of(Profile profile);
+
+enum class Rule : std::int32_t { chunked, recurrent };
+
+inline constexpr std::int64_t max_head_size = 256;
+
+/// N, the number of sequences, is B, or one less than the length of `cu_seqlens`.
+struct GdnInputs {
+  View q{};              ///< [B, T, Hk, K]
+  View k{};              ///< [B, T, Hk, K]; value head h uses key head h / (Hv / Hk)
+  View v{};              ///< [B, T, Hv, V]
+  View g{};              ///< [B, T, Hv], the log of the decay
+  View beta{};           ///< [B, T, Hv]
+  View initial_state{};  ///< optional, [N, Hv, K, V]; zeros without it
+  /// Optional integers rising from 0 to T, with B = 1. Each sequence gets the bits that it would
+  /// get alone. Bad offsets are a ValueError on the CPU; on the GPU they make `out` NaN.
+  View cu_seqlens{};
+  /// Optional, N distinct integers: each sequence's slot in a pool [slots, Hv, K, V], which must be
+  /// both the initial and the final state. A negative index is padding: no slot is touched and its
+  /// output is zero. One past the pool is a ValueError on the CPU; on the GPU its output is NaN.
+  View state_indices{};
+};
+
+struct GdnOutputs {
+  View out{};          ///< [B, T, Hv, V] in q's dtype
+  View final_state{};  ///< optional, [N, Hv, K, V] in FP32; may be `initial_state` itself
+};
+
+struct GdnOptions {
+  bool l2norm = false;            ///< q and k become x / sqrt(sum(x^2) + 1e-6)
+  std::optional<double> scale{};  ///< K^-0.5 unless given
+  /// 16, 32 and 64 are followed; any other size is computed in chunks of 64.
+  std::int64_t chunk_size = 64;
+  Profile profile = Profile::hf_5_17_hopper;
+};
+
+struct GdnSizes {
+  std::int64_t batch = 0;
+  std::int64_t tokens = 0;
+  std::int64_t sequences = 0;
+  std::int64_t key_heads = 0;
+  std::int64_t value_heads = 0;
+  std::int64_t key_size = 0;
+  std::int64_t value_size = 0;
+};
+
+/// Checks that the inputs' shapes fit together, and returns the sizes that the outputs need.
+[[nodiscard]] GdnSizes gdn_sizes(const GdnInputs& inputs);
+
+/// What the rule would return for these inputs, without running it.
+[[nodiscard]] Parity gdn_parity(Rule rule, const GdnInputs& inputs, const GdnOptions& options = {});
+
+Parity chunk_gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
+                              const GdnOptions& options = {}, const Context& context = {});
+
+Parity recurrent_gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
+                                  const GdnOptions& options = {}, const Context& context = {});
+
+/// Picks as HF's layer does, for each sequence: the recurrent rule for one token with an initial
+/// state, and otherwise the chunked rule.
+Parity gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
+                        const GdnOptions& options = {}, const Context& context = {});
+
+}  // namespace lastbit

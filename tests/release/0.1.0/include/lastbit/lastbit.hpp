@@ -1,0 +1,14 @@
+// The whole C++ API.
+#pragma once
+
+#include "lastbit/compare.hpp"
+#include "lastbit/context.hpp"
+#include "lastbit/conv.hpp"
+#include "lastbit/gdn.hpp"
+#include "lastbit/oracle.hpp"
+#include "lastbit/random.hpp"
+#include "lastbit/rope.hpp"
+#include "lastbit/rope_tables.hpp"
+#include "lastbit/simulate.hpp"
+#include "lastbit/tri_inverse.hpp"
+#include "lastbit/view.hpp"

@@ -1,0 +1,24 @@
+// The inverse of a unit lower-triangular matrix, on the CPU or the GPU.
+#pragma once
+
+#include <cstdint>
+
+#include "lastbit/context.hpp"
+#include "lastbit/view.hpp"
+
+namespace lastbit {
+
+enum class InverseMethod : std::int32_t {
+  substitution,  ///< forward substitution by columns; batch invariant
+  doubling,      ///< diagonal blocks of 1, 2, 4, ... joined by two products; batch invariant
+  torch,         ///< the bits of torch's `solve_triangular(I + L, I)` on Hopper, at n = 64
+};
+
+inline constexpr std::int64_t max_inverse_size = 128;
+
+/// out = (I + the strictly lower part of l)^-1 for each [n, n] matrix of l. The arithmetic is FP32,
+/// rounded once to the dtype of `out`. The diagonal and upper part of l have no effect.
+Parity tri_inverse(const View& l, const View& out,
+                   InverseMethod method = InverseMethod::substitution, const Context& context = {});
+
+}  // namespace lastbit
