@@ -2,16 +2,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
                 OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(pybind11 2.12 CONFIG REQUIRED HINTS ${pybind11_hint})
 
-pybind11_add_module(_core NO_EXTRAS
-  module/arguments.cpp
-  module/arrays.cpp
-  module/compare.cpp
-  module/module.cpp
-  module/ops.cpp
-  module/oracle.cpp
-  module/simulate.cpp
-  module/tables.cpp
-)
+file(GLOB sources CONFIGURE_DEPENDS module/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${sources})
 lastbit_configure(_core)
 target_link_libraries(_core PRIVATE lastbit)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -16,10 +16,11 @@ import torch
 import transformers
 
 import lastbit as lb
-from lastbit import _files, _headline, _recorded
-from lastbit._arrays import to_numpy
-from lastbit._profiles import DEFAULT_PROFILE
-from lastbit._trials import Trial
+from lastbit._base import files
+from lastbit._base.arrays import to_numpy
+from lastbit._base.profiles import DEFAULT_PROFILE
+from lastbit._evidence import headline, recorded
+from lastbit._evidence.trials import Trial
 
 DTYPES = ("bfloat16", "float16", "float32")
 HEAD_SIZES = ((64, 64), (96, 192), (128, 128), (192, 96), (256, 256))
@@ -102,7 +103,7 @@ def other_trials() -> Iterator[Trial]:
         yield Trial("conv", {"batch": 2, "tokens": 50, "dtype": dtype})
         yield Trial("conv", {"tokens": 2, "width": 3, "dtype": dtype})
         yield Trial("conv", {"batch": 3, "tokens": 1, "dtype": dtype, "with_state": True})
-    yield from _headline.trials(_headline.CPU_TOKENS).values()
+    yield from headline.trials(headline.CPU_TOKENS).values()
 
 
 def main() -> None:
@@ -113,13 +114,13 @@ def main() -> None:
     small, large = list(gdn_trials()), list(large_gdn_trials())
     if profile == DEFAULT_PROFILE:
         small += other_trials()
-        large += _headline.trials(_headline.GPU_TOKENS).values()
+        large += headline.trials(headline.GPU_TOKENS).values()
 
     entries = [
         vars(trial)
         | {
             "large": trial in large,
-            "results": [_recorded.digest([x]) for x in trial.eager(trial.inputs("cuda"))],
+            "results": [recorded.digest([x]) for x in trial.eager(trial.inputs("cuda"))],
         }
         for trial in small + large
     ]
@@ -129,13 +130,13 @@ def main() -> None:
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
     }
-    header = json.dumps(_recorded.FORMAT | {"profile": profile, "versions": versions})
+    header = json.dumps(recorded.FORMAT | {"profile": profile, "versions": versions})
     text = f'{header[:-1]}, "entries": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]}\n"
-    _files.write_text(root / f"notebooks_bindings/lastbit/recordings/{profile}.json", text)
+    files.write_text(root / f"notebooks_bindings/lastbit/_evidence/recordings/{profile}.json", text)
 
     if profile == DEFAULT_PROFILE:
         whole = {json.dumps(vars(t)): to_numpy(t.eager(t.inputs("cuda"))[0]) for t in WHOLE}
-        with _files.replacing(root / "tests/recorded/results.npz") as path, path.open("wb") as file:
+        with files.replacing(root / "tests/recorded/results.npz") as path, path.open("wb") as file:
             np.savez_compressed(file, **whole)
     print(f"recorded {len(entries)} trials of {profile}: {versions}")
 

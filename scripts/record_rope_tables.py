@@ -2,7 +2,7 @@
 
     python scripts/record_rope_tables.py > tests/recorded/rope_tables.json
 
-tests/python/test_rope_tables_recorded.py holds the CPU twin to them.
+tests/python/ops/test_rope_tables_recorded.py holds the CPU twin to them.
 """
 
 import json

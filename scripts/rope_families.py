@@ -1,4 +1,4 @@
-"""Writes lastbit/_rope_families.json by probing the installed transformers.
+"""Writes lastbit/_ops/tables/families.json by probing the installed transformers.
 
 A config.json leaves out whatever equals its class's default, and says nothing of how the class
 lays out its tables. The file keeps those facts, so that no config needs transformers to be read.
@@ -121,5 +121,5 @@ def survey() -> dict[str, Any]:
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     rows = (f"{json.dumps(key)}: {json.dumps(row)}" for key, row in sorted(survey().items()) if key)
-    target = ROOT / "notebooks_bindings" / "lastbit" / "_rope_families.json"
+    target = ROOT / "notebooks_bindings" / "lastbit" / "_ops/tables/families.json"
     target.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")

@@ -1,24 +1,2 @@
-target_sources(lastbit PRIVATE
-  build_info.cpp
-  c_abi.cpp
-  c_arguments.cpp
-  checks.cpp
-  compare.cpp
-  conv.cpp
-  conv_arguments.cpp
-  gdn.cpp
-  gdn_arguments.cpp
-  matrix_arguments.cpp
-  oracle.cpp
-  overlap.cpp
-  profiles.cpp
-  random.cpp
-  rope.cpp
-  rope_arguments.cpp
-  rope_tables.cpp
-  simulate.cpp
-  tables_arguments.cpp
-  tables_oracle.cpp
-  tri_inverse.cpp
-  view.cpp
-)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+target_sources(lastbit PRIVATE ${sources})

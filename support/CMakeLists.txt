@@ -1,3 +1,2 @@
-target_sources(lastbit PRIVATE
-  parallel.cpp
-)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+target_sources(lastbit PRIVATE ${sources})

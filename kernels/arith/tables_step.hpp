@@ -5,7 +5,7 @@
 
 #include "kernels/arith/formats.hpp"
 #include "kernels/arith/sincos.hpp"
-#include "support/tables_problem.hpp"
+#include "support/problems/tables.hpp"
 
 namespace lastbit::arith {
 

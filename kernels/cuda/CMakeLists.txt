@@ -1,14 +1,3 @@
-target_sources(lastbit PRIVATE
-  conv.cu
-  gdn_chunked.cu
-  gdn_prepare.cu
-  gdn_recurrent.cu
-  gdn_scan.cu
-  gdn_sequences.cu
-  rope.cu
-  rope_common.cu
-  rope_tables.cu
-  runtime.cu
-  tri_inverse.cu
-)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
+target_sources(lastbit PRIVATE ${sources})
 target_link_libraries(lastbit PRIVATE CUDA::cudart_static)

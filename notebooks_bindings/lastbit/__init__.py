@@ -8,28 +8,28 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from . import _core, cases, oracle, simulate
-from ._compare import Comparison, Difference, assert_bit_equal, compare
-from ._conv import causal_conv1d, causal_conv1d_update
-from ._gdn import chunk_gated_delta_rule, gated_delta_rule, recurrent_gated_delta_rule
-from ._inverse import tri_inverse
-from ._profiles import ParityWarning, profile_for
-from ._rope import rope, rope_backward
+from ._base.compare import Comparison, Difference, assert_bit_equal, compare
+from ._base.profiles import ParityWarning, profile_for
+from ._ops.conv.call import causal_conv1d, causal_conv1d_update
+from ._ops.gdn.call import chunk_gated_delta_rule, gated_delta_rule, recurrent_gated_delta_rule
+from ._ops.inverse.call import tri_inverse
+from ._ops.rope.call import rope, rope_backward
 
 if TYPE_CHECKING:
     from . import checker, studies
-    from ._capture import capture
-    from ._patch import patch
-    from ._tables import rope_tables
+    from ._hf.capture import capture
+    from ._hf.patch import patch
+    from ._ops.tables.call import rope_tables
     from .checker import check
 
 __version__: str = _core.version
 
 # Imported on first use: they bring in torch, transformers or matplotlib.
 _LAZY = {
-    "capture": "._capture",
+    "capture": "._hf.capture",
     "check": ".checker",
-    "patch": "._patch",
-    "rope_tables": "._tables",
+    "patch": "._hf.patch",
+    "rope_tables": "._ops.tables.call",
 }
 _LAZY_MODULES = ("checker", "studies")
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, _core
-from ._arrays import Array, DTypeLike, numpy_dtype
-from ._case_file import Case, load, save
+from . import _core
+from ._base import arrays
+from ._base.arrays import Array, DTypeLike, numpy_dtype
+from ._evidence.case_file import Case, load, save
 
 __all__ = [
     "Case",
@@ -55,7 +56,7 @@ def random(
 def to_torch(case: Mapping[str, Any], device: Any = "cpu") -> dict[str, Any]:
     """The case with its arrays as torch tensors. On the CPU they share the arrays' memory."""
     return {
-        name: _arrays.to_torch(x, device) if isinstance(x, np.ndarray) else x
+        name: arrays.to_torch(x, device) if isinstance(x, np.ndarray) else x
         for name, x in case.items()
     }
 

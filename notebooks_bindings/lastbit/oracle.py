@@ -14,13 +14,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _core
-from ._arrays import Array, DTypeLike, dtype_name, indices, on_device_of, to_cpu
-from ._hf_config import ConfigLike
-from ._profiles import DEFAULT_PROFILE
-from ._progress import Progress, reporting
-from ._rope import recipe_of
-from ._rope_config import read_rope_config
-from ._tables import positions_of
+from ._base.arrays import Array, DTypeLike, dtype_name, indices, on_device_of, to_cpu
+from ._base.profiles import DEFAULT_PROFILE
+from ._base.progress import Progress, reporting
+from ._ops.rope.call import recipe_of
+from ._ops.tables.call import positions_of
+from ._ops.tables.config import read_rope_config
+from ._ops.tables.hf_config import ConfigLike
 
 __all__ = [
     "Estimate",

@@ -8,8 +8,8 @@ graph, and come back on the device that the inputs were on.
 from typing import Any
 
 from . import _core
-from ._arrays import Array, DTypeLike, dtype_name, indices, on_device_of, to_cpu
-from ._profiles import DEFAULT_PROFILE
+from ._base.arrays import Array, DTypeLike, dtype_name, indices, on_device_of, to_cpu
+from ._base.profiles import DEFAULT_PROFILE
 
 __all__ = ["gated_delta_rule", "gated_delta_rule_stages", "tri_inverse"]
 

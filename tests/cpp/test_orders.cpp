@@ -6,7 +6,7 @@
 
 #include "kernels/arith/formats.hpp"
 #include "kernels/arith/plan.hpp"
-#include "kernels/cpu/matrix.hpp"
+#include "kernels/cpu/common/matrix.hpp"
 #include "lastbit/random.hpp"
 
 namespace lastbit::test {

@@ -5,7 +5,7 @@
 #include <random>
 #include <utility>
 
-#include "src/overlap.hpp"
+#include "src/common/overlap.hpp"
 
 namespace lastbit::test {
 namespace {

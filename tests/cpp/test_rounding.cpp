@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "kernels/arith/formats.hpp"
-#include "oracle/scalar.hpp"
+#include "oracle/scalar/scalar.hpp"
 #include "support/isa.hpp"
 
 namespace lastbit::test {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/arith/formats.hpp"
-#include "kernels/cuda/runtime.cuh"
+#include "kernels/cuda/common/runtime.cuh"
 #include "support/isa.hpp"
 #include "support/parallel.hpp"
 #include "tests/cpp/checksums.hpp"

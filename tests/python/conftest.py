@@ -4,7 +4,8 @@ import pytest
 from hypothesis import settings
 
 import lastbit
-from lastbit import _core, _profiles
+from lastbit import _core
+from lastbit._base import profiles
 
 # Whenever FLA imports, HF's models call it in place of the eager rule that tests compare with.
 sys.modules["fla"] = None
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _forget_warnings():
     """A parity warning is given once in a process; each test starts afresh."""
-    _profiles._warned.clear()
+    profiles._warned.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

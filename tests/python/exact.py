@@ -7,7 +7,7 @@ import ml_dtypes
 import mpmath
 import numpy as np
 
-from lastbit._arrays import numpy_dtype
+from lastbit._base.arrays import numpy_dtype
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 

@@ -15,10 +15,10 @@ from types import MethodType, SimpleNamespace
 import torch
 import transformers
 
-from lastbit._patch import forms, sketch
-from lastbit._patch.rope_swap import RopeSwap, is_rope
-from lastbit._patch.swap import Record, StaysEager
-from lastbit._rope import Recipe
+from lastbit._hf.patch import forms, sketch
+from lastbit._hf.patch.rope_swap import RopeSwap, is_rope
+from lastbit._hf.patch.swap import Record, StaysEager
+from lastbit._ops.rope.call import Recipe
 
 PAGE = Path(__file__).parents[2] / "docs" / "rope-coverage.md"
 RELEASE = ".".join(transformers.__version__.split(".")[:2])

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .._arrays import Array, numpy_dtype
+from lastbit._base.arrays import Array, numpy_dtype
+
 from ._trial import GRADIENT, Arrays, Trial
 
 if TYPE_CHECKING:

@@ -11,10 +11,11 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from .. import _case_file
-from .._arrays import DTypeLike, is_tensor, to_numpy
-from .._case_file import Case, PathLike
-from .._progress import Progress, reporting
+from lastbit._base.arrays import DTypeLike, is_tensor, to_numpy
+from lastbit._base.progress import Progress, reporting
+from lastbit._evidence import case_file
+from lastbit._evidence.case_file import Case, PathLike
+
 from ._contract import PRECISIONS, one_of
 from ._examination import Examination
 from ._judge import judge
@@ -135,7 +136,7 @@ def replay(
     which `check`'s keywords for a contract amend."""
     if not isinstance(case, Case | str | os.PathLike):
         raise TypeError(f"case: got {type(case).__name__}, wanted a Case or a path")
-    loaded = case if isinstance(case, Case) else _case_file.load(case)
+    loaded = case if isinstance(case, Case) else case_file.load(case)
     given = {name: x for name, x in contract.items() if x is not None}
     options = loaded.notes.get("contract", {}) | given | {"device": device, "arrays": arrays}
     kernel = _kernel(loaded.op, fn, options)
@@ -179,7 +180,7 @@ def user_trials(op: Op, cases: Cases) -> list[Trial]:
         raise TypeError(f"cases: got {type(cases).__name__}, wanted dicts, Cases or paths")
     trials = []
     for i, given in enumerate(cases if several else [cases]):
-        case = _case_file.load(given) if isinstance(given, str | os.PathLike) else given
+        case = case_file.load(given) if isinstance(given, str | os.PathLike) else given
         if isinstance(case, Case) and case.op != op.name:
             raise ValueError(f"cases[{i}]: got a case of {case.op}, wanted one of {op.name}")
         if not isinstance(case, Case | Mapping):
@@ -187,7 +188,7 @@ def user_trials(op: Op, cases: Cases) -> list[Trial]:
         label, inputs = (case.label, case.inputs) if isinstance(case, Case) else ("", case)
         name = "-".join(["user", str(i), *re.findall(r"[A-Za-z0-9]+", label[:60])])
         try:
-            recipe = _case_file.captured_recipe(case) if isinstance(case, Case) else None
+            recipe = case_file.captured_recipe(case) if isinstance(case, Case) else None
             trials.append(_user_trial(op, name, inputs, recipe))
         except KeyError as error:
             raise ValueError(
@@ -254,9 +255,7 @@ class Saver:
         digest = zlib.crc32(repr((notes, fault.evidence)).encode())
         name = f"{op.name}-{fault.name.replace(' ', '-')}-{digest:08x}.safetensors"
         try:
-            return replace(
-                finding, case=case, path=_case_file.write(Path(self.save_to, name), case)
-            )
+            return replace(finding, case=case, path=case_file.write(Path(self.save_to, name), case))
         except OSError as error:  # the verdict is worth more than the file
             return replace(finding, case=case, evidence=f"{fault.evidence}\nNot saved: {error}")
 

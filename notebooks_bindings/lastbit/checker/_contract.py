@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._arrays import dtype_name
+from lastbit._base.arrays import dtype_name
 
 if TYPE_CHECKING:
     from ._op import Op

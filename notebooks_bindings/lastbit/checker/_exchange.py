@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import _case_file, _core
-from .._arrays import FLOAT_DTYPES, Array, numpy_dtype, to_numpy
-from .._case_file import Case, PathLike
-from .._files import make_folder
-from .._progress import Progress, reporting
+from lastbit import _core
+from lastbit._base.arrays import FLOAT_DTYPES, Array, numpy_dtype, to_numpy
+from lastbit._base.files import make_folder
+from lastbit._base.progress import Progress, reporting
+from lastbit._evidence import case_file
+from lastbit._evidence.case_file import Case, PathLike
+
 from ._check import Cases, Saver, SaveTo, left_out, trial_in, user_trials
 from ._judge import judge
 from ._op import Need, Op
@@ -56,9 +58,9 @@ def _write_case(op: Op, trial: Trial, folder: Path, stages: bool) -> dict[str, A
     files = {kind: f"{kind}/{trial.name}.safetensors" for kind in kinds}
     notes = {"trial": trial.notes(), "contract": op.contract.options()}
     case = Case(op.name, trial.name, trial.inputs, notes)
-    _case_file.write(folder / files["inputs"], case)
+    case_file.write(folder / files["inputs"], case)
     for kind, arrays in answers.items():
-        _case_file.write_tensors(folder / files[kind], arrays)
+        case_file.write_tensors(folder / files[kind], arrays)
     return {
         "name": trial.name,
         "files": files,
@@ -143,7 +145,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{path}: got no such file, wanted an export's manifest") from None
     except ValueError as error:
         raise ValueError(f"{path}: got no JSON ({error}), wanted an export's manifest") from None
-    _case_file.check_format(path, manifest if isinstance(manifest, dict) else {}, FORMAT, VERSION)
+    case_file.check_format(path, manifest if isinstance(manifest, dict) else {}, FORMAT, VERSION)
     for key, kind in (("op", str), ("contract", dict), ("not_tested", dict), ("cases", list)):
         if not isinstance(manifest.get(key), kind):
             raise ValueError(f"{path}: got no {key!r}, wanted an export's manifest")
@@ -190,7 +192,7 @@ def _read_results(op: Op, trial: Trial, folder: Path) -> Arrays:
     if present:
         found = {name: (str(path), _read_npy(path)) for name, path in singles.items()}
     else:
-        tensors = _case_file.read_tensors(whole)[0]
+        tensors = case_file.read_tensors(whole)[0]
         for name in truth.keys() - tensors.keys():
             raise ValueError(f"{whole}: got the tensors {sorted(tensors)}, wanted {name!r} too")
         found = {name: (f"{whole}: {name}", tensors[name]) for name in truth}
@@ -222,7 +224,7 @@ def verify_cases(
         advance = report or (lambda _: None)
         for name in manifest["cases"]:
             path = Path(directory, "inputs", f"{name}.safetensors")
-            outcome = Outcome(trial_in(_case_file.load(path), str(path)))
+            outcome = Outcome(trial_in(case_file.load(path), str(path)))
             try:
                 outcome.results = _read_results(op, outcome.trial, Path(outputs))
             except (OSError, ValueError) as error:

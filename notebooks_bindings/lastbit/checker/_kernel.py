@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import FLOAT_DTYPES, Array, to_numpy
-from .._profiles import ParityWarning
+from lastbit._base.arrays import FLOAT_DTYPES, Array, to_numpy
+from lastbit._base.profiles import ParityWarning
+
 from . import _layouts
 from ._contract import one_of
 from ._op import Need, Op, WrongReturnError

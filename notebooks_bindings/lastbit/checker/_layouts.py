@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._arrays import Array, is_tensor, to_numpy, to_torch
+from lastbit._base.arrays import Array, is_tensor, to_numpy, to_torch
 
 LAYOUTS = {
     "swapped": "the head and token axes swapped in memory",

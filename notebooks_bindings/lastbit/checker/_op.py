@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .. import cases
-from .._arrays import Array
+from lastbit import cases
+from lastbit._base.arrays import Array
+
 from ._bounds import Reference
 from ._contract import PRECISIONS, Contract
 from ._trial import GRADIENT, UPSTREAM, Arrays, Fault, Outcome, Reading, Trial

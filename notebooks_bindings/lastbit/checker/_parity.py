@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._compare import Difference, compare
+from lastbit._base.compare import Difference, compare
+
 from ._op import Op
 from ._trial import GRADIENT, Fault, Outcome, Trial
 

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._arrays import Array
+from lastbit._base.arrays import Array
+
 from . import _health
 from ._bounds import worst
 from ._examination import Examination, part_of

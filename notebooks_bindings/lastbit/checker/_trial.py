@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._arrays import Array
-from .._compare import compare
+from lastbit._base.arrays import Array
+from lastbit._base.compare import compare
 
 Arrays: TypeAlias = dict[str, Array]
 """Inputs or results, by name."""

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import _core
-from .._case_file import Case
+from lastbit import _core
+from lastbit._evidence.case_file import Case
 
 FORMAT = "lastbit-verdict"
 VERSION = 1

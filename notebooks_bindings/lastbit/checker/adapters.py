@@ -7,8 +7,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .. import _eager
-from .._arrays import Array
+from lastbit._base.arrays import Array
+from lastbit._hf import eager
+
 from ._check import declare
 
 __all__ = [
@@ -28,7 +29,7 @@ __all__ = [
 @declare("rope", supports=("gradients", "partial_width"))
 def hf_rope(q: Array, k: Array, cos: Array, sin: Array, unsqueeze_dim: int = 1) -> Any:
     """Qwen3.5's `apply_rotary_pos_emb`."""
-    return _eager.rope(q, k, cos, sin, unsqueeze_dim)
+    return eager.rope(q, k, cos, sin, unsqueeze_dim)
 
 
 @functools.cache
@@ -36,7 +37,7 @@ def _compiled_rope() -> Callable[..., Any]:
     import torch
 
     compiled: Callable[..., Any] = torch.compile(
-        _eager.function("apply_rotary_pos_emb"), dynamic=True, fullgraph=True
+        eager.function("apply_rotary_pos_emb"), dynamic=True, fullgraph=True
     )
     return compiled
 
@@ -72,7 +73,7 @@ def hf_chunk_gated_delta_rule(
     q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any
 ) -> Any:
     """`torch_chunk_gated_delta_rule`'s eager body, with key heads expanded as in its layer."""
-    return _eager.chunk_gated_delta_rule(q, k, v, g, beta, **options)
+    return eager.chunk_gated_delta_rule(q, k, v, g, beta, **options)
 
 
 @declare("gated_delta_rule")
@@ -80,7 +81,7 @@ def hf_recurrent_gated_delta_rule(
     q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any
 ) -> Any:
     """Likewise `torch_recurrent_gated_delta_rule`."""
-    return _eager.recurrent_gated_delta_rule(q, k, v, g, beta, **options)
+    return eager.recurrent_gated_delta_rule(q, k, v, g, beta, **options)
 
 
 @declare(
@@ -102,7 +103,7 @@ def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any)
 @declare("tri_inverse")
 def hf_tri_inverse(l: Array) -> Array:
     """`solve_triangular(I + L, I)`, in FP32 as HF solves."""
-    return _eager.tri_inverse(l)
+    return eager.tri_inverse(l)
 
 
 @declare("tri_inverse", device="cuda", sizes=(64, 32, 16))

@@ -6,13 +6,14 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from .. import cases, oracle
-from .._arrays import Array
-from .._hf_config import ConfigLike
-from .._progress import Progress
-from .._rope_config import read_rope_config
-from .._tables import rope_frequencies
-from .._tabular import Row, listed, number
+from lastbit import cases, oracle
+from lastbit._base.arrays import Array
+from lastbit._base.progress import Progress
+from lastbit._base.tabular import Row, listed, number
+from lastbit._ops.tables.call import rope_frequencies
+from lastbit._ops.tables.config import read_rope_config
+from lastbit._ops.tables.hf_config import ConfigLike
+
 from . import _plot
 from ._shared import distinct, select, steps
 from ._study import Study

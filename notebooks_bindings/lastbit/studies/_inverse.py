@@ -10,10 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .. import cases, oracle, simulate
-from .._arrays import Array
-from .._progress import Progress
-from .._tabular import Row, listed, number
+from lastbit import cases, oracle, simulate
+from lastbit._base.arrays import Array
+from lastbit._base.progress import Progress
+from lastbit._base.tabular import Row, listed, number
+
 from . import _kernel, _plot
 from ._shared import PRECISIONS, distinct, select, steps, worst
 from ._study import Study

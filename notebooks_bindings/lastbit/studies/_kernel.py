@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from .._arrays import Array
-from ..checker import _check
-from ..checker._kernel import Kernel as Driver
-from ..checker._ops.rope import GEOMETRY, ROUNDING, head_axis_of
+from lastbit._base.arrays import Array
+from lastbit.checker import _check
+from lastbit.checker._kernel import Kernel as Driver
+from lastbit.checker._ops.rope.op import GEOMETRY, ROUNDING, head_axis_of
+
 from ._shared import KERNEL, Inputs
 
 Kernel: TypeAlias = Callable[..., Any] | None

@@ -5,21 +5,13 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .. import cases
-from .._progress import Progress
-from .._tabular import Row, number
+from lastbit import cases
+from lastbit._base.progress import Progress
+from lastbit._base.tabular import Row, number
+
 from . import _kernel, _plans, _plot
 from ._plans import EAGER, Plan
-from ._shared import (
-    KERNEL,
-    CaseLike,
-    distinct,
-    inputs_of,
-    ratio,
-    select,
-    shapes,
-    steps,
-)
+from ._shared import KERNEL, CaseLike, distinct, inputs_of, ratio, select, shapes, steps
 from ._study import Study
 
 PLANS: dict[str, Plan] = {

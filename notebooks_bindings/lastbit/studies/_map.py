@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from .. import cases
-from .._progress import Progress
-from .._tabular import Row, listed, number
+from lastbit import cases
+from lastbit._base.progress import Progress
+from lastbit._base.tabular import Row, listed, number
+
 from . import _kernel, _plans, _plot
 from ._plans import EAGER, Plan
 from ._shared import distinct, select, steps, worst

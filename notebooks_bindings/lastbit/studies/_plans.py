@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .. import oracle, simulate
-from .._arrays import Array
-from .._tabular import Row
+from lastbit import oracle, simulate
+from lastbit._base.arrays import Array
+from lastbit._base.tabular import Row
+
 from ._shared import PRECISIONS, Inputs, error
 
 Plan: TypeAlias = Mapping[str, Any]

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import NullLocator
 
-from .._tabular import Row
+from lastbit._base.tabular import Row
+
 from ._shared import KERNEL, distinct, select
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; the markers differ too.

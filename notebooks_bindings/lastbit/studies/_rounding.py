@@ -9,12 +9,13 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from .. import cases, oracle
-from .._arrays import Array
-from .._compare import ULP_BUCKETS, compare
-from .._progress import Progress
-from .._rope import rope
-from .._tabular import Row, listed, percent
+from lastbit import cases, oracle
+from lastbit._base.arrays import Array
+from lastbit._base.compare import ULP_BUCKETS, compare
+from lastbit._base.progress import Progress
+from lastbit._base.tabular import Row, listed, percent
+from lastbit._ops.rope.call import rope
+
 from . import _kernel, _plot
 from ._shared import (
     KERNEL,

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from .._arrays import Array, is_tensor, to_numpy
-from .._case_file import Case, captured_recipe, with_recipe
-from .._compare import compare
-from .._progress import Progress, reporting
-from .._tabular import Row
+from lastbit._base.arrays import Array, is_tensor, to_numpy
+from lastbit._base.compare import compare
+from lastbit._base.progress import Progress, reporting
+from lastbit._base.tabular import Row
+from lastbit._evidence.case_file import Case, captured_recipe, with_recipe
 
 Inputs: TypeAlias = dict[str, Any]
 CaseLike: TypeAlias = Case | Mapping[str, Any]

@@ -7,10 +7,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .. import cases, oracle, simulate
-from .._arrays import Array
-from .._progress import Progress
-from .._tabular import Row, listed, number
+from lastbit import cases, oracle, simulate
+from lastbit._base.arrays import Array
+from lastbit._base.progress import Progress
+from lastbit._base.tabular import Row, listed, number
+
 from . import _plans, _plot
 from ._plans import EAGER, Plan
 from ._shared import KERNEL, CaseLike, error, inputs_of, select, shapes, steps

@@ -11,7 +11,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from .._tabular import Row, as_html, as_text
+from lastbit._base.tabular import Row, as_html, as_text
 
 OPEN_ROWS = 20  # only the first table starts unfolded, and only if it is no longer
 MOST_ROWS = 250  # a longer one is only named

@@ -7,10 +7,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .. import cases
-from .._compare import compare
-from .._progress import Progress
-from .._tabular import Row, number
+from lastbit import cases
+from lastbit._base.compare import compare
+from lastbit._base.progress import Progress
+from lastbit._base.tabular import Row, number
+
 from . import _plans, _plot
 from ._plans import EAGER, Plan
 from ._shared import CaseLike, distinct, inputs_of, select, shapes, steps, worst

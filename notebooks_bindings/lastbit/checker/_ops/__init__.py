@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from .._contract import Contract, contract_of, one_of
-from .._op import Op
-from .gdn import GatedDeltaRule
-from .inverse import TriInverse
-from .rope import Rope
-from .tables import RopeTables
+from lastbit.checker._contract import Contract, contract_of, one_of
+from lastbit.checker._op import Op
+
+from .gdn.op import GatedDeltaRule
+from .inverse.op import TriInverse
+from .rope.op import Rope
+from .tables.op import RopeTables
 
 OPS: dict[str, type[Op]] = {op.name: op for op in (Rope, RopeTables, GatedDeltaRule, TriInverse)}
 

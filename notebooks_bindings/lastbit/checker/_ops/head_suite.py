@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from .._op import Op
-from .._trial import Trial
+from lastbit.checker._op import Op
+from lastbit.checker._trial import Trial
 
 _DEFAULT_SIZES = ((64, 64), (128, 128))
 

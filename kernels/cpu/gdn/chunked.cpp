@@ -1,0 +1,244 @@
+// The one chunked pipeline on the CPU. A profile, a stage dump and a what-if study are all this
+// code under another plan. For each chunk, with gamma the running sum of g and D_ij = exp(gamma_i -
+// gamma_j) on and below the diagonal:
+//
+//   L = strictly lower ((beta k) k^T) D        scores = (q k^T) D
+//   (I + L) U = beta v                         (I + L) W = beta k exp(gamma)
+//   delta = U - W S                            out = (q exp(gamma)) S + scores delta
+//   S = S exp(gamma_last) + (k exp(gamma_last - gamma))^T delta
+#include <vector>
+
+#include "kernels/arith/exp.hpp"
+#include "kernels/cpu/gdn/head.hpp"
+#include "kernels/cpu/inverse/triangular.hpp"
+#include "support/isa.hpp"
+#include "support/parallel.hpp"
+
+namespace lastbit::cpu {
+namespace {
+
+using arith::add_rn;
+using arith::cuda_exp;
+using arith::mul_rn;
+using arith::sub_rn;
+
+/// to_ij = step(i, a_ij, b_ij)
+template <class Step>
+void combine(const Block& to, const Block& a, const Block& b, const Step& step) {
+  vectorised([=] {
+    for (int i = 0; i < to.rows; ++i) {
+      for (int j = 0; j < to.cols; ++j) to[i][j] = step(i, a[i][j], b[i][j]);
+    }
+  });
+}
+
+/// Row i of `to` is row i of `from` times factors[i].
+void scale_rows(const Block& to, const Block& from, const float* factors) {
+  combine(to, from, from, [factors](int i, float x, float) { return mul_rn(x, factors[i]); });
+}
+
+constexpr int band_rows = 16;
+
+/// a b on and below the diagonal, in bands of rows; the rest of c is not all written.
+void multiply_to_lower(const Block& a, const Block& b, const Block& c, ProductFormats formats) {
+  for (int row = 0; row < c.rows; row += band_rows) {
+    const int end = std::min(row + band_rows, c.rows);
+    multiply(a.part(row, 0, end - row, a.cols), b.part(0, 0, b.rows, end),
+             c.part(row, 0, end - row, end), formats);
+  }
+}
+
+/// a b for a lower-triangular a, passing over most of its zeros.
+void multiply_from_lower(const Block& a, const Block& b, const Block& c, ProductFormats formats) {
+  for (int row = 0; row < c.rows; row += band_rows) {
+    const int end = std::min(row + band_rows, c.rows);
+    multiply(a.part(row, 0, end - row, end), b.part(0, 0, end, b.cols),
+             c.part(row, 0, end - row, c.cols), formats);
+  }
+}
+
+class Pipeline {
+ public:
+  Pipeline(const GdnSizes& sizes, const arith::GdnPlan& plan,
+           const simulate::Precisions& precisions, const simulate::Stages& stages)
+      : plan_(plan),
+        precisions_(precisions),
+        products_{precisions.operands, precisions.accumulate},
+        stages_(stages),
+        chunk_(plan.chunk),
+        key_size_(sizes.key_size),
+        value_size_(sizes.value_size) {}
+
+  /// `first_chunk` is the sequence's place in the stage dumps.
+  void run(const GdnHead& head, Index first_chunk, Ticker& ticker) {
+    const arith::SequenceOrders orders = head.orders();
+    const Index chunks = ceil_div(head.length(), chunk_);
+    head_number_ = head.number();
+    head.load_state(state_);
+    round_in_place(precisions_.state, state_);
+    for (Index c = 0; c < chunks; ++c) {
+      const Index start = c * chunk_;
+      const auto tokens = static_cast<int>(std::min<Index>(chunk_, head.length() - start));
+      chunk_number_ = first_chunk + c;
+      load(head, start, tokens);
+      find_decays(orders.scan_width);
+      find_scores();
+      solve(orders.solve);
+      find_outputs();
+      update_state();
+      for (int i = 0; i < tokens; ++i) head.store_output(start + i, out_[i]);
+      ticker.advance(1 / static_cast<double>(chunks));
+    }
+    head.store_state(state_);
+  }
+
+ private:
+  void load(const GdnHead& head, Index start, int tokens) {
+    if (tokens < chunk_) {
+      for (Matrix* padded : {&q_, &k_, &u_, &gamma_, &beta_}) padded->clear();
+    }
+    for (int i = 0; i < tokens; ++i) {
+      head.load_query(start + i, q_[i]);
+      head.load_key(start + i, k_[i]);
+      head.load_value(start + i, u_[i]);
+      gamma_[0][i] = head.g(start + i);
+      beta_[0][i] = head.beta(start + i);
+    }
+    scale_rows(u_, u_, beta_[0]);
+    scale_rows(w_, k_, beta_[0]);
+    dump(stages_.q, q_);
+    dump(stages_.k, k_);
+  }
+
+  void find_decays(int scan_width) {
+    float* gamma = gamma_[0];
+    arith::ordered_scan(gamma, chunk_, scan_width);
+    vectorised([&] {
+      for (int i = 0; i < chunk_; ++i) {
+        from_start_[0][i] = cuda_exp(gamma[i]);
+        to_end_[0][i] = cuda_exp(sub_rn(gamma[chunk_ - 1], gamma[i]));
+        for (int j = 0; j <= i; ++j) decay_[i][j] = cuda_exp(sub_rn(gamma[i], gamma[j]));
+      }
+    });
+    if (const View& view = stages_.gamma; view.given()) {
+      store_row(view, view.offset(chunk_number_, head_number_), view.strides[2], chunk_, gamma);
+    }
+  }
+
+  void find_scores() {
+    const auto decayed = [](int, float x, float decay) { return mul_rn(x, decay); };
+    transpose(k_, k_transposed_);
+    multiply_to_lower(w_, k_transposed_, l_, products_);
+    combine(l_, l_, decay_, decayed);
+    keep_strictly_lower(l_);
+    round_in_place(precisions_.inverse, l_);
+    multiply_to_lower(q_, k_transposed_, scores_, products_);
+    combine(scores_, scores_, decay_, decayed);
+    dump(stages_.l, l_);
+    dump(stages_.scores, scores_);
+  }
+
+  void solve(arith::SolveOrder order) {
+    scale_rows(w_, w_, from_start_[0]);
+    const bool own_method = precisions_.method == simulate::Inverse::solve;
+    if (own_method && !plan_.inverse_by_rows) {
+      solve_in_place(order, l_, u_, precisions_.inverse);
+      solve_in_place(order, l_, w_, precisions_.inverse);
+    } else {
+      if (own_method) {
+        invert_by_rows(l_, inverse_, precisions_.inverse);
+      } else {
+        invert({precisions_.method, order, precisions_.inverse}, l_, inverse_);
+      }
+      multiply(inverse_, u_, like_v_, products_);
+      copy(like_v_, u_);
+      multiply(inverse_, w_, like_k_, products_);
+      copy(like_k_, w_);
+    }
+    dump(stages_.u, u_);
+    dump(stages_.w, w_);
+  }
+
+  void find_outputs() {
+    multiply(w_, state_, delta_, products_);
+    combine(delta_, u_, delta_, [](int, float u, float known) { return sub_rn(u, known); });
+    scale_rows(like_k_, q_, from_start_[0]);
+    multiply(like_k_, state_, out_, products_);
+    multiply_from_lower(scores_, delta_, like_v_, products_);
+    combine(out_, out_, like_v_,
+            [](int, float past, float now) { return add_rn(past, arith::finish_product(now)); });
+    dump(stages_.delta, delta_);
+  }
+
+  void update_state() {
+    const float* to_end = to_end_[0];
+    for (int i = 0; i < k_transposed_.rows; ++i) {
+      float* row = k_transposed_[i];
+      for (int j = 0; j < chunk_; ++j) row[j] = mul_rn(row[j], to_end[j]);
+    }
+    multiply(k_transposed_, delta_, update_, products_);
+    combine(state_, state_, update_,
+            [decay = from_start_[0][chunk_ - 1]](int, float s, float more) {
+              return add_rn(mul_rn(s, decay), arith::finish_product(more));
+            });
+    round_in_place(precisions_.state, state_);
+    dump(stages_.state, state_);
+  }
+
+  void dump(const View& stage, const Block& values) const {
+    if (stage.given()) store_block(stage, stage.offset(chunk_number_, head_number_), values);
+  }
+
+  const arith::GdnPlan& plan_;
+  const simulate::Precisions& precisions_;
+  ProductFormats products_;
+  const simulate::Stages& stages_;
+  int chunk_;
+  Index key_size_;
+  Index value_size_;
+  Index chunk_number_ = 0;
+  Index head_number_ = 0;
+
+  Matrix gamma_{1, chunk_};
+  Matrix beta_{1, chunk_};
+  Matrix from_start_{1, chunk_};  // exp(gamma)
+  Matrix to_end_{1, chunk_};      // exp(gamma_last - gamma)
+  Matrix decay_{chunk_, chunk_};
+  Matrix l_{chunk_, chunk_};
+  Matrix scores_{chunk_, chunk_};
+  Matrix inverse_{chunk_, chunk_};
+  Matrix q_{chunk_, key_size_};
+  Matrix k_{chunk_, key_size_};
+  Matrix w_{chunk_, key_size_};  // beta k until it is solved for
+  Matrix like_k_{chunk_, key_size_};
+  Matrix k_transposed_{key_size_, chunk_};
+  Matrix u_{chunk_, value_size_};  // beta v until it is solved for
+  Matrix delta_{chunk_, value_size_};
+  Matrix out_{chunk_, value_size_};
+  Matrix like_v_{chunk_, value_size_};
+  Matrix state_{key_size_, value_size_};
+  Matrix update_{key_size_, value_size_};
+};
+
+}  // namespace
+
+void chunked_gdn(const GdnProblem& problem, const arith::GdnPlan& plan,
+                 const simulate::Precisions& precisions, const simulate::Stages& stages,
+                 const Context& context) {
+  const GdnSizes& sizes = problem.sizes;
+  std::vector<Index> first_chunks{0};
+  for (Index n = 0; n < sizes.sequences; ++n) {
+    first_chunks.push_back(first_chunks.back() + ceil_div(problem.sequence(n).length, plan.chunk));
+  }
+  parallel_for(sizes.sequences * sizes.value_heads, head_cost(sizes), context,
+               [&](Index begin, Index end, Ticker& ticker) {
+                 Pipeline pipeline(sizes, plan, precisions, stages);
+                 for (Index task = begin; task < end; ++task) {
+                   const GdnHead head(problem, plan, task);
+                   if (head.skip()) continue;
+                   pipeline.run(head, first_chunks[task / sizes.value_heads], ticker);
+                 }
+               });
+}
+
+}  // namespace lastbit::cpu

@@ -1,0 +1,122 @@
+// Forward substitution with whole columns held in registers and L broadcast from shared memory.
+// It gives the bits of `arith::substitute`, but looks right where that looks left: once a block of
+// 8 rows is solved, it is taken out of all the rows below.
+#pragma once
+
+#include "kernels/arith/orders.hpp"
+#include "kernels/cuda/common/vectors.cuh"
+
+namespace lastbit::cuda {
+
+/// Padding keeps rows 16-byte aligned and spreads them over the banks.
+template <int size>
+using SharedSquare = std::array<Floats<size + 4>, size>;
+
+/// How L lies in shared memory. By columns, the solve's operands fall in different register banks.
+enum class LowerLayout : std::uint8_t { by_rows, by_columns };
+
+/// The 4 x 4 entries of L from (row, col) on, counted from `corner` on the diagonal.
+template <LowerLayout layout, int size>
+__device__ __forceinline__ Tile<4, 4> load_lower_tile(const float* corner, int row, int col) {
+  constexpr bool by_rows = layout == LowerLayout::by_rows;
+  Tile<4, 4> tile;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float* from = corner + ((by_rows ? row : col) + i) * (size + 4) + (by_rows ? col : row);
+    const Floats<4> x = load_floats<4>(from);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) (by_rows ? tile[i][j] : tile[j][i]) = x[j];
+  }
+  return tile;
+}
+
+/// The rows of a block on the diagonal, from the first 8 of `rest`.
+template <LowerLayout layout, int size, int cols>
+__device__ __forceinline__ Tile<arith::solve_block, cols> sweep_block(
+    const float* corner, const Tile<size, cols>& rest) {
+  Tile<arith::solve_block, cols> x;
+#pragma unroll
+  for (int i = 0; i < arith::solve_block; ++i) x[i] = rest[i];
+  unrolled<3>([&](auto part) {
+    constexpr int row = part == 0 ? 0 : 4;
+    constexpr int col = part == 2 ? 4 : 0;
+    const Tile<4, 4> l = load_lower_tile<layout, size>(corner, row, col);
+#pragma unroll
+    for (int step = 0; step < 16 * cols; ++step) {
+      const int j = step / (4 * cols);
+      const int c = step / 4 % cols;
+      const int i = step % 4;
+      if (row + i > col + j) x[row + i][c] = arith::fma_rn(-l[i][j], x[col + j][c], x[row + i][c]);
+    }
+  });
+  return x;
+}
+
+/// Takes a solved block out of the 4 rows from `row` on, and moves them up by a block in `rest`.
+template <arith::SolveOrder order, LowerLayout layout, int size, int cols>
+__device__ __forceinline__ void eliminate(const float* corner,
+                                          const Tile<arith::solve_block, cols>& x, int row,
+                                          Tile<size, cols>& rest) {
+  constexpr bool sweep = order == arith::SolveOrder::sweep;
+  Tile<4, cols> sums{};
+#pragma unroll
+  for (int i = 0; i < 4 && sweep; ++i) sums[i] = rest[row + i];
+#pragma unroll
+  for (int col = 0; col < arith::solve_block; col += 4) {
+    const Tile<4, 4> l = load_lower_tile<layout, size>(corner, row, col);
+#pragma unroll
+    for (int step = 0; step < 16 * cols; ++step) {
+      const int j = step / (4 * cols);
+      const auto [i, c] = back_and_forth(step % (4 * cols), cols);
+      sums[i][c] = arith::fma_rn(sweep ? -l[i][j] : l[i][j], x[col + j][c], sums[i][c]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+#pragma unroll
+    for (int c = 0; c < cols; ++c) {
+      rest[row + i - arith::solve_block][c] =
+          sweep ? sums[i][c] : arith::sub_rn(rest[row + i][c], sums[i][c]);
+    }
+  }
+}
+
+/// Solves the first 8 `blocks` rows, calling `emit(first_row, solved_block)` for each block. The
+/// rows still to do move up in `rest` as they are updated: a register cannot be indexed at run
+/// time, and this way one copy of the code serves every block.
+template <arith::SolveOrder order, LowerLayout layout, int size, int cols, class Emit>
+__device__ __forceinline__ void solve_columns(const SharedSquare<size>& l, int blocks,
+                                              Tile<size, cols>& rest, const Emit& emit) {
+  static_assert(order != arith::SolveOrder::dot);
+  constexpr int block = arith::solve_block;
+  const auto solve_first = [&](int done) {
+    const Tile<block, cols> x =
+        sweep_block<layout, size, cols>(&l[done * block][done * block], rest);
+    emit(done * block, x);
+    return x;
+  };
+#pragma unroll 1
+  for (int done = 0; done + 1 < blocks; ++done) {
+    const float* corner = &l[done * block][done * block];
+    const Tile<block, cols> x = solve_first(done);
+    unrolled_while<size / block - 1>([&](auto above) {
+      if (above > 0 && done + above + 1 >= blocks) return false;
+      eliminate<order, layout, size, cols>(corner, x, (above + 1) * block, rest);
+      eliminate<order, layout, size, cols>(corner, x, (above + 1) * block + 4, rest);
+      return true;
+    });
+  }
+  solve_first(blocks - 1);
+}
+
+/// One column, in place in memory, in the order that only batches of up to 8 matrices get.
+template <LowerLayout layout, int size, class Element>
+__device__ void solve_column_by_dots(const SharedSquare<size>& l, int rows, const Element& x) {
+#pragma unroll 1
+  for (int i = 0; i < rows; ++i) {
+    const auto entry = [&](int j) { return layout == LowerLayout::by_rows ? l[i][j] : l[j][i]; };
+    x(i) = arith::sub_rn(x(i), arith::dot_chain<float>(0, i, entry, x));
+  }
+}
+
+}  // namespace lastbit::cuda

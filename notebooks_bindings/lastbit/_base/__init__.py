@@ -1,0 +1,1 @@
+"""What every layer uses: arrays, comparisons, files, progress and tables of figures."""

@@ -1,0 +1,100 @@
+"""Times lastbit, HF eager, torch.compile, Liger, FLA and a plain copy of the same bytes, in one run
+on random data. GPU rows need a GPU; the rows that start with "cpu" run anywhere."""
+
+import argparse
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lastbit._base import files, machine
+from lastbit._base.tabular import as_text
+from lastbit._base.timing import duration
+from lastbit._hf import eager
+
+if TYPE_CHECKING:
+    from .measure import Result
+
+FORMAT = {"format": "lastbit-bench", "version": 1}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="TEXT",
+        help="run the rows whose name contains TEXT; repeatable",
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="leave out the peers whose name contains TEXT; repeatable",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every number to FILE")
+
+
+def _cells(result: "Result", ours: float | None) -> dict[str, str]:
+    time, graph, shares = result.microseconds, result.graph_microseconds, result.differing_shares
+    return {
+        "": result.contender,
+        "time": duration(time) if time else "",
+        "time / lastbit's": f"{time / ours:.2f}" if time and ours else "",
+        "graph replay": duration(graph) if graph else "",
+        "peak memory": "" if result.peak_bytes is None else f"{result.peak_bytes / 2**20:.0f} MiB",
+        "bits off eager": ", ".join(f"{100 * share:.3g}%" for share in shares or ()),
+        "note": "" if result.status == "ok" else result.status,
+    }
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not eager.available():
+        raise ImportError("this needs torch and transformers: pip install 'lastbit[hf]'")
+    from .measure import measure
+    from .workloads import workloads
+
+    gpu = machine.gpu_name()
+    chosen = [
+        w
+        for w in workloads()
+        if any(text.lower() in w.name.lower() for text in arguments.only or [""])
+    ]
+    if not chosen:
+        names = "; ".join(workload.name for workload in workloads())
+        raise ValueError(f"--only: got {arguments.only}, wanted a part of one of: {names}")
+    if arguments.json is not None:
+        files.prepare_file("--json", arguments.json)
+
+    def wanted(name: str) -> bool:
+        return name == "lastbit" or not any(text.lower() in name.lower() for text in arguments.skip)
+
+    versions = machine.versions("torch", "transformers", "triton", "fla-core", "liger-kernel")
+    print(
+        f"{gpu or 'No GPU'}, {os.cpu_count()} cores; " + ", ".join(map(" ".join, versions.items()))
+    )
+    rows, left_out, failed = [], [], False
+    for workload in chosen:
+        if workload.device == "cuda" and gpu is None:
+            left_out.append(workload.name)
+            continue
+        results = measure(workload, wanted)
+        failed |= results[0].status != "ok"
+        print(
+            f"\n{workload.name}\n{as_text([_cells(r, results[0].microseconds) for r in results])}",
+            flush=True,
+        )
+        rows.append({"name": workload.name, "results": [asdict(result) for result in results]})
+    if left_out:
+        print(f"\nNot run, for want of a GPU and a CUDA build: {'; '.join(left_out)}")
+    if arguments.json is not None:
+        found = {
+            "gpu": gpu,
+            "cores": os.cpu_count(),
+            "versions": versions,
+            "rows": rows,
+            "not_run": left_out,
+        }
+        files.write_text(arguments.json, json.dumps(FORMAT | found, indent=1) + "\n")
+    return 1 if failed or not rows else 0

@@ -1,0 +1,68 @@
+"""Runs one workload's contenders."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lastbit._base import timing
+from lastbit._base.arrays import to_cpu
+from lastbit._base.compare import compare
+
+from .workloads import Workload
+
+
+@dataclass
+class Result:
+    contender: str
+    status: str = "ok"
+    """Or "missing", for a peer that is not installed, or what it raised."""
+    microseconds: float | None = None
+    graph_microseconds: float | None = None
+    peak_bytes: int | None = None
+    differing_shares: list[float] | None = None
+    """For each result, the share of its elements whose bits are not eager's."""
+
+
+def _results_of(call: timing.Call) -> list[Any]:
+    results = call()
+    return [
+        to_cpu(x) for x in (results if isinstance(results, tuple) else [results]) if x is not None
+    ]
+
+
+def _time(workload: Workload, call: timing.Call, result: Result) -> None:
+    if workload.device == "cpu":
+        result.microseconds = timing.on_cpu(call)
+        return
+    timer = timing.per_call if workload.host_bound else timing.on_gpu
+    result.microseconds = timer(call)
+    result.peak_bytes = timing.peak_bytes(call)
+    result.graph_microseconds = timer(timing.as_graph(call))
+
+
+def measure(workload: Workload, wanted: Callable[[str], bool]) -> list[Result]:
+    on_gpu = workload.device == "cuda"
+    results = {}
+    reference = None
+    # A graph cannot be captured on the default stream, and a backward pass follows its forward's.
+    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():
+        contenders = workload.contenders(workload.trial.inputs(workload.device))
+        for name in sorted(filter(wanted, contenders), key=lambda name: name != "eager"):
+            result = results[name] = Result(name)
+            try:
+                call = contenders[name]()
+                values = _results_of(call)
+                if name == "eager" and on_gpu:  # on a CPU, eager is another arithmetic
+                    reference = values
+                elif reference and values:
+                    pairs = zip(values, reference, strict=True)
+                    result.differing_shares = [compare(*pair).differing_share for pair in pairs]
+                _time(workload, call, result)
+            except ModuleNotFoundError:
+                result.status = "missing"
+            except Exception as error:  # a peer's failure is a result, and the run goes on
+                result.status = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return [results[name] for name in contenders if name in results]

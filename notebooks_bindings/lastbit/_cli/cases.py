@@ -1,0 +1,44 @@
+"""Exports the checker's cases for a back end that Python cannot call, or verifies its outputs."""
+
+import argparse
+from pathlib import Path
+
+from lastbit.checker._exchange import export_cases, verify_cases
+from lastbit.checker._ops import OPS
+
+from . import verdict_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    export = actions.add_parser(
+        "export", help="write the cases, with their answers", allow_abbrev=False
+    )
+    export.add_argument("op", choices=OPS)
+    export.add_argument("directory", type=Path, help="a new or empty folder")
+    export.add_argument(
+        "--stages", action="store_true", help="add the chunked rule's intermediates"
+    )
+    verdict_flags.add_contract(export)
+    verify = actions.add_parser(
+        "verify", help="give the verdict on a back end's outputs", allow_abbrev=False
+    )
+    verify.add_argument("directory", type=Path, help="the exported cases")
+    verify.add_argument("outputs", type=Path, help="CASE.safetensors or CASE.OUTPUT.npy files")
+    verdict_flags.add_output(verify)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.action == "verify":
+        verdict_flags.prepare_output(arguments)
+        verdict = verify_cases(arguments.directory, arguments.outputs, save_to=arguments.save_to)
+        return verdict_flags.show(verdict, arguments)
+    manifest = export_cases(
+        arguments.op,
+        arguments.directory,
+        stages=arguments.stages,
+        cases=arguments.case,
+        **verdict_flags.contract_in(arguments),
+    )
+    print(f"Wrote {manifest}")
+    return 0

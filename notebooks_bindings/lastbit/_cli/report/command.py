@@ -1,0 +1,92 @@
+"""Prints the headline table: parity with HF eager, error against the oracle, and time. With --out
+it also writes the error-analysis study, as report.html and report.json."""
+
+import argparse
+import shlex
+import sys
+import textwrap
+from pathlib import Path
+
+from lastbit._base.files import make_folder
+from lastbit._evidence import headline
+
+_STUDY_OPTIONS = ("config", "layer_type", "cases", "kernel", "device", "plan", "seed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the folder for the study")
+    add = parser.add_argument_group("options of the study").add_argument
+    add("--config", type=Path, metavar="PATH", help="an HF config.json, for the RoPE angles")
+    add("--layer-type", metavar="NAME", help="which RoPE settings, if the config has several")
+    add(
+        "--cases",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="case files, or folders of them, as lastbit.capture writes them",
+    )
+    add(
+        "--kernel",
+        action="append",
+        metavar="[OP=]KERNEL",
+        help="module:function or file.py:function, as in `lastbit check`; once for each op",
+    )
+    add("--device", help="the torch device on which to call the kernels")
+    add(
+        "--plan",
+        action="append",
+        metavar="KEY=VALUE,...",
+        help="a GDN plan to cost, such as operands=bfloat16,chunk_size=32; it may be repeated",
+    )
+    add("--seed", type=int, metavar="N", help="that of the generated inputs (default: 0)")
+
+
+def _command_line(arguments: argparse.Namespace) -> str:
+    words = ["lastbit", "report"]
+    for name in ("out", *_STUDY_OPTIONS):
+        given = getattr(arguments, name)
+        for value in given if isinstance(given, list) else [] if given is None else [given]:
+            words.append(f"--{name.replace('_', '-')}={value}")
+    return shlex.join(words)
+
+
+def _prepare(directory: Path, names: tuple[str, ...]) -> None:
+    """Finds out now, and not after the study, that it cannot be written."""
+    make_folder("--out", directory)
+    for name in names:
+        if (directory / name).is_dir():
+            raise IsADirectoryError(f"--out: got a folder at {directory / name}, wanted a file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.out is None:
+        for name in _STUDY_OPTIONS:
+            if getattr(arguments, name) is not None:
+                raise ValueError(
+                    f"--out: got none, wanted a folder beside --{name.replace('_', '-')}"
+                )
+        print(headline.format_table(headline.measure()))
+        return 0
+
+    from . import document, request, sections  # they bring in matplotlib
+
+    arguments.seed = arguments.seed or 0
+    asked = request.read(arguments)
+    _prepare(arguments.out, document.FILES)
+    rows = headline.measure()
+    print(headline.format_table(rows), end="\n\n", flush=True)
+
+    found, pending = {"headline": sections.headline(rows)}, sections.studies(asked)
+    for number, (key, study) in enumerate(pending.items(), 1):
+        print(f"[{number}/{len(pending)}] {key}", file=sys.stderr, flush=True)
+        found[key] = study(found)
+        finding = "".join(c if c.isprintable() else "?" for c in found[key].finding)
+        print(textwrap.fill(finding, 100, break_on_hyphens=False), end="\n\n", flush=True)
+    left_out = sections.left_out(asked, rows)
+    report = document.Report(_command_line(arguments), asked.seed, found, left_out)
+    document.write(report, arguments.out)
+    for part in left_out:
+        print(f"Left out: {part}")
+    print("Wrote", " and ".join(str(arguments.out / name) for name in document.FILES))
+    return 0

@@ -1,0 +1,110 @@
+"""A finished report, as one self-contained page and as JSON."""
+
+import json
+import math
+import platform
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from lastbit._base import machine
+from lastbit._base.files import replacing
+from lastbit.studies import Study
+from lastbit.studies._shared import steps
+
+FORMAT = "lastbit-report"
+VERSION = 1
+FILES = ("report.html", "report.json")
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white;
+       max-width: 66rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h2 { margin-top: 3rem; border-bottom: 1px solid #ccc }
+a { color: #0072b2 }
+li { margin: .3rem 0 }
+figure { margin: 1.5rem 0; text-align: center }
+figcaption, .method, summary { color: #555; font-size: .9rem }
+summary { cursor: pointer; margin: .4rem 0 }
+table { border-collapse: collapse; font-size: .85rem; font-variant-numeric: tabular-nums;
+        overflow-wrap: normal }
+td { white-space: nowrap }
+th, td { padding: .15rem .6rem; border-bottom: 1px solid #e6e6e6 }
+pre { white-space: pre-wrap; background: #f4f4f4; padding: .6rem }
+"""
+
+
+def _versions() -> dict[str, str]:
+    packages = machine.versions("numpy", "ml_dtypes", "matplotlib", "torch", "transformers")
+    return packages | {"platform": f"{platform.system()} {platform.machine()}"}
+
+
+@dataclass(frozen=True)
+class Report:
+    command: str
+    seed: int
+    sections: dict[str, Study]
+    left_out: list[str]
+    versions: dict[str, str] = field(default_factory=_versions)
+
+
+def as_html(report: Report) -> str:
+    contents = "\n".join(
+        f'<li><a href="#{key}">{escape(study.title)}</a>. {escape(study.finding)}</li>'
+        for key, study in report.sections.items()
+    )
+    sections = "\n".join(
+        f'<section id="{key}">\n{study._repr_html_()}\n</section>'
+        for key, study in steps(list(report.sections.items()), True, "plots")
+    )
+    left_out = "".join(f"<li>{escape(part)}</li>" for part in report.left_out)
+    used = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>lastbit report</title>
+<style>{_STYLE}</style>
+</head>
+<body>
+<h1>lastbit report</h1>
+<p class="method">Errors are against the oracle; inf stands for an overflow or a NaN.</p>
+<nav><ol>{contents}</ol></nav>
+<p>Left out:{"" if left_out else " nothing."}</p>
+<ul id="left-out">{left_out}</ul>
+{sections}
+<footer>
+<h2>To run it again</h2>
+<pre>{escape(report.command)}</pre>
+<p class="method">{escape(used)}. Every number is in report.json, beside this page.</p>
+</footer>
+</body>
+</html>
+"""
+
+
+def _strict(x: Any) -> Any:
+    """JSON has no infinity and no NaN, so they become the strings that most parsers read."""
+    if isinstance(x, dict):
+        return {key: _strict(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return list(map(_strict, x))
+    return json.dumps(x) if isinstance(x, float) and not math.isfinite(x) else x
+
+
+def as_json(report: Report) -> str:
+    sections = {
+        key: {name: x for name, x in vars(study).items() if not name.startswith("_")}
+        for key, study in report.sections.items()
+    }
+    data = {"format": FORMAT, "version": VERSION} | vars(report) | {"sections": sections}
+    return json.dumps(_strict(data), indent=1, allow_nan=False) + "\n"
+
+
+def write(report: Report, directory: Path) -> None:
+    """Neither file is replaced until both are whole on the disk."""
+    page, data = as_html(report), as_json(report)
+    with replacing(directory / FILES[0]) as first, replacing(directory / FILES[1]) as second:
+        first.write_text(page, encoding="utf-8", errors="backslashreplace")
+        second.write_text(data, encoding="utf-8")

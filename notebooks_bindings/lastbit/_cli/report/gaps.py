@@ -1,0 +1,79 @@
+"""The section on how far HF is from itself: prefill from decode, and one release from another."""
+
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from lastbit import cases
+from lastbit._base.compare import compare
+from lastbit._base.tabular import Row, number, percent
+from lastbit.studies import Study, _plans, _plot
+from lastbit.studies._shared import select, steps
+
+LENGTHS = (64, 256, 1024, 4096)
+OTHERS: dict[str, _plans.Plan] = {
+    "recurrent against chunked": {"rule": "recurrent"},
+    "4.57 against 5.17": _plans.OLD_EAGER,
+}
+
+
+def gaps(seed: int) -> Study:
+    rows = []
+    for tokens in steps(LENGTHS, True, "GDN gaps"):
+        inputs = cases.gated_delta_rule(tokens=tokens, seed=seed)
+        eager = _plans.run(inputs, {}, None)
+        for pair, plan in OTHERS.items():
+            out, state = map(compare, _plans.run(inputs, plan, None), eager)
+            rows.append(
+                {
+                    "pair": pair,
+                    "tokens": tokens,
+                    "output_differing_share": out.differing_share,
+                    "state_differing_share": state.differing_share,
+                    "output_gap": out.rel_l2_error,
+                    "state_gap": state.rel_l2_error,
+                }
+            )
+    rule, release = select(rows, tokens=LENGTHS[-1])
+    return Study(
+        "GDN: HF against itself",
+        f"At {LENGTHS[-1]:,} tokens, the recurrent rule that serves a model and the chunked rule "
+        f"that trains it differ in {_gap(rule)}, and transformers 4.57 and 5.17 differ in "
+        f"{_gap(release)}.",
+        f"The inputs are {_plans.heads_of(inputs)}, with random keys. Both sides of a pair are HF "
+        "eager's arithmetic on Hopper, with BF16 outputs and FP32 states. A gap is the L2 norm of "
+        "the difference, relative to that of the chunked rule of 5.17. Releases up to 5.16 "
+        "normalise q and k in BF16, and later ones in FP32. A gap of zero is not drawn.",
+        {"seed": seed},
+        {"gaps": rows},
+        {"Share of differing elements, and size of the gap, by length": partial(_draw, rows)},
+    )
+
+
+def _gap(row: Row) -> str:
+    share = percent(row["output_differing_share"])
+    return f"{share} of the outputs, with states {number(row['state_gap'])} apart"
+
+
+def _draw(rows: list[Row]) -> Figure:
+    figure, (bits, norms) = _plot.panels(1, 2, 4)
+    both = [
+        {
+            "line": f"{row['pair']}: {part}",
+            "tokens": row["tokens"],
+            "percent": 100 * row[f"{part}_differing_share"],
+            "gap": row[f"{part}_gap"],
+        }
+        for row in rows
+        for part in ("output", "state")
+    ]
+    for axes, y, label in (
+        (bits, "percent", "elements that differ (%)"),
+        (norms, "gap", "relative L2 gap"),
+    ):
+        hold = _plot.log_axis(axes, "y", label, _plot.column(both, y))
+        _plot.lines(axes, both, "tokens", y, "line", hold)
+        _plot.doubling_axis(axes, "sequence length (tokens)", LENGTHS)
+    bits.yaxis.set_major_formatter("{x:g}")
+    _plot.legend(figure, 2)
+    return figure

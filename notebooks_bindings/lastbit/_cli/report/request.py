@@ -1,0 +1,109 @@
+"""What the user asks of a report. All of it is tried on a small scale before any study starts."""
+
+import argparse
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lastbit import cases
+from lastbit._cli import check
+from lastbit._ops.tables.call import rope_frequencies
+from lastbit.checker import _check
+from lastbit.studies import _kernel, _plans
+from lastbit.studies._plans import Plan
+from lastbit.studies._shared import inputs_of
+
+from .yours import naming, try_out
+
+OPS = ("rope", "gated_delta_rule", "tri_inverse")
+
+
+@dataclass(frozen=True)
+class Request:
+    seed: int
+    config: Path | None
+    layer_type: str | None
+    plans: list[Plan]
+    kernels: dict[str, Callable[..., Any]]
+    cases: dict[str, list[Path]]
+    """By op."""
+    unusable: list[Path]
+    """Case files that no study can take."""
+
+
+def read(arguments: argparse.Namespace) -> Request:
+    cases.random((), seed=arguments.seed)
+    if arguments.config is not None:
+        rope_frequencies(arguments.config, layer_type=arguments.layer_type)
+    elif arguments.layer_type is not None:
+        raise ValueError("--config: got none, wanted one beside --layer-type")
+    if arguments.device is not None and not arguments.kernel:
+        raise ValueError("--kernel: got none, wanted one beside --device")
+    plans = list(map(_plan, arguments.plan or ()))
+
+    kernels = {}
+    for text in arguments.kernel or ():
+        op, kernel = _kernel_in(text, arguments.device)
+        if op in kernels:
+            raise ValueError(f"--kernel: got two for {op}, wanted one for each op")
+        kernels[op] = kernel
+
+    by_op: dict[str, list[Path]] = {op: [] for op in OPS}
+    unusable: list[Path] = []
+    for path in dict.fromkeys(_files(arguments.cases or [])):
+        case = cases.load(path)
+        if case.op not in OPS or case.notes.get("recipe", {}) is None:
+            unusable.append(path)
+            continue
+        with naming(path):
+            try_out(case.op, inputs_of(case.op, case), kernels.get(case.op))
+        by_op[case.op].append(path)
+    return Request(
+        arguments.seed, arguments.config, arguments.layer_type, plans, kernels, by_op, unusable
+    )
+
+
+def _plan(text: str) -> Plan:
+    plan: dict[str, Any] = {}
+    for setting in filter(str.strip, text.split(",")):
+        key, equals, value = map(str.strip, setting.partition("="))
+        if not equals or key in plan:
+            raise ValueError(f"--plan: got {text!r}, wanted KEY=VALUE,... with each key once")
+        if key == "chunk_size" and not value.isdecimal():
+            raise ValueError(f"chunk_size: got {value!r}, wanted a whole number")
+        plan[key] = int(value) if key == "chunk_size" else value
+    _plans.named((plan,))
+    _plans.run(cases.gated_delta_rule(tokens=1), plan)
+    return plan
+
+
+def _files(paths: list[Path]) -> Iterator[Path]:
+    def layer_order(path: Path) -> list[str]:
+        return [x.zfill(9) if x.isdecimal() else x for x in re.split(r"(\d+)", path.name)]
+
+    for path in paths:
+        found = sorted(path.glob("*.safetensors"), key=layer_order) if path.is_dir() else [path]
+        if not found:
+            raise ValueError(f"--cases: got {path}, wanted a folder with .safetensors case files")
+        yield from found
+
+
+def _kernel_in(text: str, device: str | None) -> tuple[str, Callable[..., Any]]:
+    op, _, source = text.partition("=")
+    kernel = check._kernel(source if op in OPS else text)
+    if op not in OPS:
+        try:
+            op = check._op_of(kernel)
+        except ValueError:
+            op = ""
+    if op not in OPS:
+        raise ValueError(f"--kernel: got {text!r}, wanted OP={text}, with one of {', '.join(OPS)}")
+    if device is not None:
+        options = _check.declaration_of(kernel)[1] | {"device": device}
+        kernel = _check.declare(op, **options)(functools.partial(kernel))
+    keywords = {"count": 1} if op == "tri_inverse" else _kernel.fitting(op, kernel)
+    _kernel.results(op, kernel, getattr(cases, op)(**keywords))
+    return op, kernel

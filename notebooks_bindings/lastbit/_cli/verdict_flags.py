@@ -1,0 +1,85 @@
+"""What `lastbit check` and `lastbit cases` share: the contract's flags and the verdict's output."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from lastbit._base.files import prepare_file, write_text
+from lastbit.checker._contract import PRECISIONS
+from lastbit.checker._verdict import Verdict
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _size(text: str) -> int | tuple[int, ...]:
+    try:
+        numbers = tuple(map(int, text.lower().split("x")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"got {text!r}, wanted N or NxM") from None
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+def _sizes(text: str) -> list[int | tuple[int, ...]]:
+    return [_size(word) for word in _words(text)]
+
+
+def _convention(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise argparse.ArgumentTypeError(f"got {text!r}, wanted NAME=VALUE")
+    try:
+        return name, json.loads(value.lower())
+    except ValueError:
+        return name, value
+
+
+def add_contract(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group("what the kernel supports, and what is asked of it")
+    add = group.add_argument
+    add("--dtypes", type=_words, action="extend", metavar="A,B", help="the inputs' dtypes")
+    add("--sizes", type=_sizes, action="extend", metavar="N,NxM", help="head or matrix sizes")
+    add("--heads", type=_size, metavar="N[xM]", help="the only head count, and that of the keys")
+    add("--convention", type=_convention, action="append", metavar="NAME=VALUE", help="repeatable")
+    add("--supports", type=_words, action="extend", metavar="A,B", help="features it must have")
+    add("--lacks", type=_words, action="extend", metavar="A,B", help="features not to try")
+    add("--precision", choices=PRECISIONS, help="the loosest class that passes")
+    bits = group.add_mutually_exclusive_group().add_argument
+    bits("--exact", action="store_const", const=True, help="ask for eager's bits")
+    bits("--recipe", dest="exact", metavar="NAME", help="ask for this recipe's bits")
+    add("--case", type=Path, action="append", default=[], metavar="FILE", help="a case of your own")
+    add("--seed", type=int, help="picks the suite's random values (default: 0)")
+    return group
+
+
+def contract_in(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("dtypes", "sizes", "heads", "supports", "lacks", "precision", "exact", "seed")
+    conventions = arguments.convention and dict(arguments.convention)
+    return {name: getattr(arguments, name) for name in names} | {"conventions": conventions}
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="FILE", help="write the verdict as JSON; - prints it")
+    parser.add_argument(
+        "--save-to",
+        type=Path,
+        default=Path("lastbit-failures"),
+        metavar="DIR",
+        help="where failing cases go (default: %(default)s)",
+    )
+    parser.epilog = "Exit code: 0 passed, 1 failed, 2 bad usage, 3 undecided."
+
+
+def prepare_output(arguments: argparse.Namespace) -> None:
+    """Finds out now, and not after the check, that the JSON cannot be written."""
+    if arguments.json not in (None, "-"):
+        prepare_file("--json", Path(arguments.json))
+
+
+def show(verdict: Verdict, arguments: argparse.Namespace) -> int:
+    print(verdict.to_json() if arguments.json == "-" else verdict)
+    if arguments.json not in (None, "-"):
+        write_text(Path(arguments.json), verdict.to_json() + "\n")
+    return verdict.exit_code

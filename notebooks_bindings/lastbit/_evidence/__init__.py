@@ -1,0 +1,1 @@
+"""Trials, recordings and case files."""

@@ -1,0 +1,65 @@
+"""What real HF eager gave on a Hopper GPU, as hashes. scripts/record.py makes the recordings."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+
+import numpy as np
+
+from lastbit._base.arrays import Array, to_numpy
+
+from .trials import Trial
+
+FORMAT = {"format": "lastbit-recording", "version": 1}
+RECORDED_PROFILES = ("hf-5.17-hopper", "hf-4.57-hopper")
+
+
+def digest(arrays: Iterable[Array]) -> str:
+    """A hash of dtypes, shapes and bits, in which all NaNs are one."""
+    state = hashlib.sha256()
+    for array in map(to_numpy, arrays):
+        bits = np.ascontiguousarray(array).view(f"<u{array.itemsize}")
+        if (nans := np.isnan(array)).any():
+            bits = np.where(nans, np.iinfo(bits.dtype).max, bits).astype(bits.dtype)
+        state.update(f"{array.dtype.name}{array.shape}".encode())
+        state.update(bits.data)
+    return state.hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Entry:
+    trial: Trial
+    profile: str
+    results: list[str]
+    """A digest of each result."""
+    large: bool
+    """Whether it takes seconds."""
+
+    def holds(self, device: str | None = None) -> bool:
+        """Whether lastbit gives the recorded bits: with NumPy arrays, or tensors on `device`."""
+        return self.matches(self.trial.ours(self.trial.inputs(device), self.profile))
+
+    def matches(self, results: Iterable[Array]) -> bool:
+        return [digest([x]) for x in results] == self.results
+
+
+@dataclass(frozen=True)
+class Recording:
+    versions: dict[str, str]
+    """The GPU, and the releases of transformers, torch and CUDA."""
+    entries: list[Entry]
+
+
+@cache
+def load(profile: str) -> Recording:
+    stored = json.loads(
+        (resources.files(__package__) / "recordings" / f"{profile}.json").read_bytes()
+    )
+    entries = [
+        Entry(Trial(row["op"], row["case"], row["options"]), profile, row["results"], row["large"])
+        for row in stored["entries"]
+    ]
+    return Recording(stored["versions"], entries)

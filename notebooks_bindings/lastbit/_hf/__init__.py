@@ -1,0 +1,1 @@
+"""lastbit inside HF's models."""

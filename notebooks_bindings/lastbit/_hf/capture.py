@@ -1,0 +1,196 @@
+"""Saves what an HF model's layers hand to RoPE and to the gated delta rule."""
+
+import functools
+import inspect
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import quote
+
+import torch
+
+from lastbit._base.files import make_folder
+from lastbit._evidence import case_file
+from lastbit._evidence.case_file import Case, PathLike
+from lastbit._ops.rope.call import Recipe
+
+from .eager import body_of
+from .patch.gdn_swap import is_rule
+from .patch.rope_swap import RopeSwap, is_rope
+from .patch.sketch import sketch_of
+from .patch.swap import Record, StaysEager, Swap
+
+Inputs: TypeAlias = dict[str, Any]
+Reader: TypeAlias = Callable[..., tuple[Inputs, dict[str, Any]] | None]
+"""It takes a call's arguments, and gives a case's inputs and notes."""
+
+_ROPE_ARRAYS = ("q", "k", "cos", "sin")
+
+
+def _read_rope(tester: RopeSwap, *args: Any, **keywords: Any) -> Any:
+    """The recipe is found as `lastbit.patch` finds it, by testing the function on a CPU."""
+    given = tester.__signature__.bind(*args, **keywords).arguments
+    tensors = {k: x.detach().cpu() for k, x in given.items() if isinstance(x, torch.Tensor)}
+    others = {k: x for k, x in given.items() if k not in tensors}
+    try:
+        if not tensors or not all(isinstance(x, int | str | None) for x in others.values()):
+            raise StaysEager("its arguments are not those of a known form")
+        plan = tester.plan_for(sketch_of(tensors, others), None)
+    except StaysEager as reason:
+        if tensors.keys() >= {*_ROPE_ARRAYS}:
+            inputs = {name: tensors[name] for name in _ROPE_ARRAYS}
+            return inputs | {"unsqueeze_dim": given.get("unsqueeze_dim", 1)}, {"recipe": None}
+        warnings.warn(f"lastbit.capture leaves out {tester.title}: {reason}", stacklevel=1)
+        return None
+
+    rotations = []
+
+    def rotate(*arrays: Any) -> Any:
+        rotations.append(dict(zip(_ROPE_ARRAYS, arrays, strict=True)))
+        return arrays[:2]
+
+    plan._replace(halved=False).apply(tensors, rotate)
+    found = Recipe(*plan.recipe)._asdict() | {"halved": plan.halved}
+    usual = Recipe()._asdict() | {"halved": False}
+    recipe = {name: x for name, x in found.items() if x != usual[name]}
+    return rotations[0] | {"unsqueeze_dim": plan.unsqueeze_dim}, {"recipe": recipe}
+
+
+def _read_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, **keywords: Any) -> Any:
+    inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    inputs["initial_state"] = keywords.get("initial_state")
+    inputs["use_qk_l2norm_in_kernel"] = keywords.get("use_qk_l2norm_in_kernel", False)
+    if keywords.get("cu_seqlens") is not None:
+        inputs["cu_seqlens"] = keywords["cu_seqlens"]
+    return inputs, {"recipe": {}}
+
+
+class _Site(NamedTuple):
+    """Where a layer looks an op up: in its module or, for older releases' rules, on itself."""
+
+    namespace: dict[str, Any]
+    name: str
+
+    def reader(self) -> tuple[str, Reader]:
+        if not is_rope(self.name):
+            return "gated_delta_rule", _read_rule
+        function = body_of(self.namespace[self.name])
+        tester = RopeSwap(function.body if isinstance(function, Swap) else function, Record())
+        return "rope", functools.partial(_read_rope, tester)
+
+
+def _sites(layer: Any) -> Iterator[_Site]:
+    forward = inspect.unwrap(type(layer).forward)
+    for name in getattr(getattr(forward, "__code__", None), "co_names", ()):
+        if is_rope(name) or is_rule(name) or is_rule(f"torch_{name}"):
+            if name in vars(layer) and getattr(layer, name) is not vars(layer)[name]:
+                raise ValueError(f"model: got one whose {name} is patched, wanted the patch undone")
+            namespace = vars(layer) if name in vars(layer) else forward.__globals__
+            if callable(namespace.get(name)):
+                yield _Site(namespace, name)
+
+
+class _Recorder:
+    """HF's functions are shared by every model of a family, so hooks tell whose call it is."""
+
+    def __init__(self, directory: Path, calls: int) -> None:
+        self.directory, self.calls = directory, calls
+        self.paths: list[Path] = []
+        self.counts: Counter[str] = Counter()
+        self.running = threading.local()
+
+    def labels(self) -> list[str | None]:
+        """Those of the layers that this thread is in. DeepSeek's attention holds others."""
+        labels: list[str | None] = vars(self.running).setdefault("labels", [])
+        return labels
+
+    @contextmanager
+    def watching(self, layer: Any, label: str) -> Iterator[None]:
+        def enter(module: Any, _: Any) -> None:
+            self.labels().append(label if module is layer else None)  # a copy keeps these hooks
+
+        def leave(*_: Any) -> None:
+            del self.labels()[-1:]
+
+        with (
+            layer.register_forward_pre_hook(enter),
+            layer.register_forward_hook(leave, always_call=True),
+        ):
+            yield
+
+    def save(self, op: str, read: Reader) -> None:
+        label = next(reversed(self.labels()), None)
+        if label is None:
+            return
+        stem = f"{quote(label, safe='')}.{op}"
+        number = self.counts[stem]
+        self.counts[stem] += 1
+        if number < self.calls and (found := read()):
+            case = Case(op, f"{label}, call {number}" if number else label, *found)
+            path = self.directory / f"{stem}.{number}.safetensors"
+            self.paths.append(case_file.write(path, case))
+
+    @contextmanager
+    def listening(self, site: _Site) -> Iterator[None]:
+        original, (op, read) = site.namespace[site.name], site.reader()
+        active = True
+
+        @functools.wraps(original, updated=())
+        def listener(*args: Any, **keywords: Any) -> Any:
+            if active:  # before the call, which may overwrite the state
+                self.save(op, functools.partial(read, *args, **keywords))
+            return original(*args, **keywords)
+
+        site.namespace[site.name] = listener
+        try:
+            yield
+        finally:
+            active = False
+            if site.namespace.get(site.name) is listener:  # else another wrapper still holds it
+                site.namespace[site.name] = original
+
+
+@contextmanager
+def capture(model: Any, directory: PathLike, *, calls: int = 1) -> Iterator[list[Path]]:
+    """Saves each layer's RoPE and GDN inputs as case files while the block runs `model`.
+
+    The model computes what it always does, other models are not recorded, and everything is put
+    back at the end of the block. `lastbit.cases.load` and `lastbit report --cases` read the files.
+    A RoPE case's `notes["recipe"]` says how the model departs from `lastbit.rope`'s defaults.
+
+    Args:
+        model: An HF model, or any torch module that holds HF's layers.
+        directory: Receives `<layer>.<op>.<call>.safetensors`, replacing files of those names.
+        calls: How many calls of each layer to save. Under `generate` the first is the prefill.
+
+    Yields:
+        A list that grows with the path of each file written.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model: got {type(model).__name__}, wanted a torch module")
+    if isinstance(calls, bool) or not isinstance(calls, int) or calls < 1:
+        raise ValueError(f"calls: got {calls!r}, wanted an integer of 1 or more")
+    labels, sites = {}, {}
+    for name, layer in model.named_modules():
+        for site in _sites(layer):
+            labels[layer] = name or type(layer).__name__
+            sites[id(site.namespace), site.name] = site
+    if not labels:
+        raise ValueError(
+            f"model: got a {type(model).__name__}, wanted one with a layer whose forward calls "
+            "one of HF's apply_rotary functions or its gated delta rule"
+        )
+    make_folder("directory", Path(directory))
+    recorder = _Recorder(Path(directory), calls)
+    with ExitStack() as undo:
+        for layer, label in labels.items():
+            undo.enter_context(recorder.watching(layer, label))
+        for site in sites.values():
+            undo.enter_context(recorder.listening(site))
+        yield recorder.paths
+    if not recorder.paths:
+        warnings.warn("lastbit.capture saved nothing in its block", stacklevel=3)

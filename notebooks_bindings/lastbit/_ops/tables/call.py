@@ -1,0 +1,59 @@
+"""RoPE's cos and sin tables, with the FP32 arithmetic of HF's rotary embeddings on a Hopper GPU."""
+
+from typing import Any
+
+import numpy as np
+
+from lastbit import _core
+from lastbit._base.arrays import Array, DTypeLike, dtype_name, indices, is_tensor
+from lastbit._torch import gradients
+
+from .config import read_rope_config
+from .hf_config import ConfigLike
+
+
+def rope_tables(
+    config: ConfigLike,
+    position_ids: Array,
+    dtype: DTypeLike = "float32",
+    *,
+    inv_freq: Array | None = None,
+    layer_type: str | None = None,
+    layout: str | None = None,
+    seq_len: int | None = None,
+) -> tuple[Array, Array]:
+    """(cos, sin), as the model's rotary embedding returns them, beside `position_ids`.
+
+    Args:
+        config: An HF config, a dict, or the path of a config.json or of its folder.
+        position_ids: [B, S] or [S]; for M-RoPE, [3, B, S].
+        dtype: bfloat16, float16 or float32.
+        inv_freq: The model's own frequencies. HF makes them with the host's `pow`, so only they
+            promise its tables' bits; without them a frequency can be off in its last bits.
+        layer_type: Which parameters to take from a config that has several sets.
+        layout: Pair i of n fills entries i and i + n ("half"), 2i and 2i + 1 ("adjacent"), or i
+            alone ("pair"). The default is the model's own.
+        seq_len: The length that dynamic and longrope scale for. The default is the greatest
+            position plus one, which on a GPU means waiting for it.
+    """
+    positions = positions_of(position_ids)
+    gradients.refuse("rope_tables", ("position_ids", "inv_freq"), (positions, inv_freq))
+    parameters = read_rope_config(config, layer_type, seq_len, positions, inv_freq, layout)
+    return _core.rope_tables(parameters, positions, inv_freq, dtype_name(dtype))
+
+
+def rope_frequencies(
+    config: ConfigLike, *, layer_type: str | None = None, seq_len: int | None = None
+) -> tuple[np.ndarray[Any, Any], float]:
+    """The `inv_freq`, in FP32, and the `attention_scaling` that `rope_tables` uses."""
+    return _core.rope_frequencies(read_rope_config(config, layer_type, seq_len))
+
+
+def positions_of(position_ids: Any) -> Array:
+    positions = indices(None, position_ids, "position_ids")
+    if not is_tensor(positions) and not isinstance(positions, np.ndarray):
+        raise TypeError(
+            f"position_ids: got {type(positions).__name__}, wanted a torch tensor, a NumPy array "
+            "or a list of integers"
+        )
+    return positions

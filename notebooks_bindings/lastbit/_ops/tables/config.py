@@ -1,0 +1,313 @@
+"""Reads RoPE's parameters from an HF config, in every spelling, as transformers 5.17 reads them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lastbit._base.arrays import Array
+
+from .hf_config import ConfigLike, TextModel, count, number, text_model, without_nulls
+
+_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+_OLD_TYPES = {"mrope": "default", "su": "longrope"}
+_OLD_KEYS = {
+    "rotary_emb_base": "rope_theta",
+    "rotary_pct": "partial_rotary_factor",
+    "n_embd": "hidden_size",
+    "n_embed": "hidden_size",
+    "n_head": "num_attention_heads",
+}
+_SIGNS_OF_ROPE = {"rope_theta", "rope_parameters", "rope_scaling", "rotary_dim", "rotary_emb_base"}
+
+# Before the parameters were keyed by layer type: for each layer type, the key of its theta and
+# whether `rope_scaling` reaches it.
+_GEMMA3 = {
+    "full_attention": ("rope_theta", True),
+    "sliding_attention": ("rope_local_base_freq", False),
+}
+_MODERNBERT = {
+    "full_attention": ("global_rope_theta", True),
+    "sliding_attention": ("local_rope_theta", True),
+}
+_FLAT_SPELLINGS: dict[str | None, dict[str, tuple[str, bool]]] = {
+    **dict.fromkeys(("gemma3_text", "gemma3n_text", "t5gemma2_text", "t5gemma2_decoder"), _GEMMA3),
+    **dict.fromkeys(("modernbert", "modernbert-decoder"), _MODERNBERT),
+    "olmo3": {"full_attention": ("rope_theta", True), "sliding_attention": ("", False)},
+    "deepseek_v4": {"main": ("rope_theta", False), "compress": ("compress_rope_theta", True)},
+}
+_WIDE_GLOBAL_HEADS = ("gemma4_text", "gemma4_unified_text", "diffusion_gemma_text")
+
+
+class RopeConfig(NamedTuple):
+    """The C++ struct of that name, and the layout of the model's own tables."""
+
+    rope_type: str
+    width: int
+    rope_theta: float
+    factor: float = 1.0
+    attention_factor: float | None = None
+    max_position_embeddings: int = 0
+    original_max_position_embeddings: int = 0
+    seq_len: int | None = None
+    alpha: float = 1.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    turning_pairs: int = 0
+    mrope: str = "none"
+    mrope_section: tuple[int, ...] = (0, 0, 0)
+    layout: str = "half"
+
+
+def read_rope_config(
+    config: ConfigLike,
+    layer_type: str | None = None,
+    seq_len: int | None = None,
+    positions: Array | None = None,
+    inv_freq: Array | None = None,
+    layout: str | None = None,
+) -> RopeConfig:
+    """The parameters for one call. `positions` are looked at only if a length is needed and
+    `seq_len` is None; without them the length is that of a freshly built model."""
+    model = _layer_model(text_model(config), layer_type)
+    given = _parameters(model, layer_type)
+    kind = _rope_type(model, given)
+    fields: dict[str, Any] = {
+        "rope_type": kind,
+        "layout": layout or model.family.get("layout", "half"),
+    }
+    fields |= _geometry(model, given, kind) | _scaling(given, kind)
+    if getattr(positions, "ndim", 0) > 2:
+        fields |= _mrope(model, given)
+    if "rotary_dim" in model.fields and model.model_type in ("gptj", "codegen"):
+        fields["layout"] = layout or "pair"
+
+    if seq_len is not None:
+        seq_len = count("seq_len", seq_len, least=0)
+    if model.model_type == "phimoe" and kind != "default":
+        # Its length picks the attention factor alone: the frequencies stay the short ones.
+        limit = fields.get("original_max_position_embeddings", 0)
+        key = "long_mscale" if _length(seq_len, positions) > limit else "short_mscale"
+        fields |= {"attention_factor": number(key, given.get(key)), "seq_len": 0}
+    elif kind in ("dynamic", "longrope") and inv_freq is None:
+        fields["seq_len"] = _length(seq_len, positions)
+    return RopeConfig(**fields)
+
+
+def _length(seq_len: int | None, positions: Array | None) -> int:
+    if seq_len is not None:
+        return seq_len
+    if positions is None or 0 in positions.shape:
+        return 0
+    return int(number("position_ids", float(positions.max()))) + 1
+
+
+def _layer_model(model: TextModel, layer_type: str | None) -> TextModel:
+    """The model with today's keys, a layer type's overrides and its class's defaults filled in."""
+    model_type, family, fields = model
+    if family.get("own_positions"):
+        raise ValueError(
+            f"config: got the model type {model_type!r}, whose angles follow a scheme of its own, "
+            "wanted a model with one position axis or with M-RoPE in blocks or interleaved"
+        )
+    if model_type and not family and not _SIGNS_OF_ROPE & fields.keys():
+        raise ValueError(
+            f"config: got the model type {model_type!r} and no rope_theta or rope_parameters, "
+            "wanted a model with RoPE"
+        )
+    if layer_type is not None and not isinstance(layer_type, str):
+        raise TypeError(f"layer_type: got {layer_type!r:.80}, wanted a name")
+    renamed = {new: fields[old] for old, new in _OLD_KEYS.items() if old in fields}
+    defaults = {"rope_theta": 1e4, **family.get("defaults", {})}
+    if _by_layer(defaults.pop("rope_parameters", {})):
+        del defaults["rope_theta"]
+    overrides = _layer_overrides(model, layer_type)
+    return TextModel(model_type, family, defaults | fields | renamed | overrides)
+
+
+def _layer_overrides(model: TextModel, layer_type: str | None) -> dict[str, Any]:
+    fields = model.fields
+    by_index = without_nulls("per_layer_config", fields.get("per_layer_config", {}))
+    if by_index and layer_type in _list("layer_types", fields.get("layer_types", [])):
+        layer = str(list(fields["layer_types"]).index(layer_type))
+        found = [own for key, own in by_index.items() if (str(key).lstrip("0") or "0") == layer]
+        return without_nulls("per_layer_config", found[0]) if found else {}
+    if model.model_type in _WIDE_GLOBAL_HEADS and layer_type == "full_attention":
+        size = fields.get("global_head_dim", None if "per_layer_config" in fields else 512)
+        return {"head_dim": size} if size else {}
+    return {}
+
+
+def _parameters(model: TextModel, layer_type: str | None) -> dict[str, Any]:
+    """The layer type's `rope_parameters`, with what they take from the top level."""
+    fields = model.fields
+    usual = model.family.get("defaults", {}).get("rope_parameters", {})
+    key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    given = without_nulls(key, fields.get(key, {}))
+    if _by_layer(usual) and not _by_layer(given):
+        given = _spread_over_layers(model, given, usual)
+    given = given or dict(usual)
+    shared = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+    inherited = {key: fields[key] for key in shared if key in fields}
+    if _by_layer(given):
+        own = _pick_layer(given, layer_type)
+        if "rope_theta" not in inherited and layer_type in usual:
+            inherited["rope_theta"] = usual[layer_type]["rope_theta"]
+        given = own | {"truncate": True}  # HF looks for it beside the layer types, not under them
+    else:
+        _check_flat(model, layer_type)
+        if "original_max_position_embeddings" in fields:
+            given["original_max_position_embeddings"] = fields["original_max_position_embeddings"]
+    given.pop("max_position_embeddings", None)
+    return inherited | given
+
+
+def _spread_over_layers(
+    model: TextModel, scaling: dict[str, Any], usual: dict[str, Any]
+) -> dict[str, Any]:
+    spelling = _FLAT_SPELLINGS.get(model.model_type)
+    if spelling is None:
+        if scaling or {"rope_theta", "partial_rotary_factors"} & model.fields.keys():
+            raise ValueError(
+                f"rope_parameters: got one set for all layers of a {model.model_type} model, "
+                "wanted a set for each layer type, as transformers saves them"
+            )
+        return usual
+    saved = without_nulls("rope_parameters", model.fields.get("rope_parameters", {}))
+    layers = {}
+    for layer_type, (key, scaled) in spelling.items():
+        own = {"rope_theta": model.fields.get(key, usual[layer_type]["rope_theta"])}
+        if model.model_type == "deepseek_v4":
+            share = "partial_rotary_factor"
+            own |= {share: model.fields.get(share, usual[layer_type][share]), "attention_factor": 1}
+        else:
+            own["rope_type"] = "default"  # as in HF, it beats a `type` in rope_scaling
+        own |= without_nulls(layer_type, saved.get(layer_type, {}))
+        layers[layer_type] = own | scaling if scaled else own
+    return layers
+
+
+def _pick_layer(by_layer: dict[str, Any], layer_type: str | None) -> dict[str, Any]:
+    names = [name for name, own in by_layer.items() if isinstance(own, Mapping)]
+    if layer_type is None and len(names) == 1:
+        layer_type = names[0]
+    if layer_type is None or layer_type not in names:
+        raise ValueError(
+            f"layer_type: got {layer_type!r}, wanted one of {', '.join(map(repr, names))}, "
+            "the layer types for which this config has RoPE"
+        )
+    return without_nulls(layer_type, by_layer[layer_type])
+
+
+def _check_flat(model: TextModel, layer_type: str | None) -> None:
+    names = _list("layer_types", model.fields.get("layer_types", []))
+    if layer_type is not None and names and layer_type not in names:
+        wanted = ", ".join(sorted(set(map(repr, names))))
+        raise ValueError(f"layer_type: got {layer_type!r}, wanted None or one of {wanted}")
+    thetas = _list("layer_rope_theta", model.fields.get("layer_rope_theta", []))
+    if len({number("layer_rope_theta", theta) for theta in thetas if theta}) > 1:
+        raise ValueError(
+            "layer_rope_theta: got several values, wanted a config for one layer, with its theta "
+            "in rope_parameters"
+        )
+
+
+def _rope_type(model: TextModel, given: dict[str, Any]) -> str:
+    spelled = given.get("rope_type", given.get("type", "default"))
+    kind = _OLD_TYPES.get(spelled, spelled) if isinstance(spelled, str) else spelled
+    if kind == "yarn" and model.model_type in ("phi3", "phi4_multimodal"):
+        return "longrope"
+    if kind not in _TYPES:
+        wanted = ", ".join(map(repr, _TYPES))
+        raise ValueError(f"rope_type: got {spelled!r:.80}, wanted one of {wanted}")
+    return str(kind)
+
+
+def _geometry(model: TextModel, given: dict[str, Any], kind: str) -> dict[str, Any]:
+    fields = model.fields
+    found: dict[str, Any] = {"rope_theta": number("rope_theta", given.get("rope_theta"))}
+    # Latent attention, and GPT-J, name the rotated width itself.
+    for key in ("qk_rope_head_dim",) if model.family else ("qk_rope_head_dim", "rotary_dim"):
+        if key in fields and kind != "proportional":
+            return found | {"width": count(key, fields[key])}
+
+    head_key = model.family.get("names", {}).get("head_dim")
+    if "head_dim" in fields or head_key:
+        head = count(head_key or "head_dim", fields.get("head_dim"))
+    elif {"hidden_size", "num_attention_heads"} <= fields.keys():
+        heads = count("num_attention_heads", fields["num_attention_heads"])
+        head = count("hidden_size", fields["hidden_size"]) // heads
+    else:
+        raise ValueError(
+            "head_dim: got nothing in the config, wanted it or hidden_size and num_attention_heads"
+        )
+    share = number("partial_rotary_factor", given.get("partial_rotary_factor", 1))
+    if not 0 <= share <= 1:
+        raise ValueError(f"partial_rotary_factor: got {share}, wanted 0 to 1")
+    if kind == "proportional":
+        return found | {"width": head // 2 * 2, "turning_pairs": int(share * head // 2)}
+    whole = kind == "default" and model.family.get("always_whole")
+    return found | {"width": head if whole else int(head * share)}
+
+
+def _scaling(given: dict[str, Any], kind: str) -> dict[str, Any]:
+    def required(*keys: str) -> dict[str, Any]:
+        return {key: number(key, given.get(key)) for key in keys}
+
+    def unless_zero(*keys: str) -> dict[str, Any]:
+        return required(*(key for key in keys if given.get(key)))
+
+    def limit() -> int:
+        return count("max_position_embeddings", given.get("max_position_embeddings"))
+
+    if kind == "default" or (kind == "proportional" and "factor" not in given):
+        return {}
+    if kind in ("linear", "proportional"):
+        return required("factor")
+    if kind == "dynamic":
+        return required("factor") | unless_zero("alpha") | {"max_position_embeddings": limit()}
+
+    key = "original_max_position_embeddings"
+    original = count(key, given[key]) if key in given else limit()
+    found: dict[str, Any] = {key: original}
+    if kind == "llama3":
+        return found | required("factor", "low_freq_factor", "high_freq_factor")
+    found |= required("factor") if "factor" in given else {"factor": limit() / original}
+    if "attention_factor" in given:
+        found |= required("attention_factor")
+    if kind == "yarn":
+        truncate = given.get("truncate", True)
+        if truncate not in (True, False):
+            raise TypeError(f"truncate: got {truncate!r:.80}, wanted true or false")
+        found |= unless_zero("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+        return found | {"truncate": truncate}
+    for key in ("short_factor", "long_factor"):
+        found[key] = tuple(number(key, x) for x in _list(key, given.get(key)))
+    return found
+
+
+def _mrope(model: TextModel, given: dict[str, Any]) -> dict[str, Any]:
+    sections = given.get("mrope_section", model.family.get("mrope_section"))
+    if sections is None:
+        return {}
+    if len(_list("mrope_section", sections)) != 3:
+        raise ValueError(f"mrope_section: got {sections!r:.80}, wanted three sizes")
+    # A model class has one order, whatever its config says.
+    order = model.family.get("mrope", "interleaved" if given.get("mrope_interleaved") else "blocks")
+    sizes = tuple(count("mrope_section", size, least=0) for size in sections)
+    return {"mrope": order, "mrope_section": sizes}
+
+
+def _by_layer(parameters: dict[str, Any]) -> bool:
+    return any(isinstance(value, Mapping) for value in parameters.values())
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name}: got {value!r:.80}, wanted a list")
+    return list(value)

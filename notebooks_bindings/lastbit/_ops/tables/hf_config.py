@@ -1,0 +1,118 @@
+"""Opens an HF config, in whatever form it comes, without transformers.
+
+families.json, which scripts/rope_families.py writes, tells for each model type what its
+classes do that a config does not say.
+"""
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+ConfigLike: TypeAlias = Any
+"""An HF config object, a dict, or the path of a config.json or of its folder."""
+
+MAX_FILE_BYTES = 16 << 20
+_TEXT_KEYS = ("text_config", "thinker_config", "llm_config", "language_config")
+
+
+class TextModel(NamedTuple):
+    model_type: str | None
+    family: Mapping[str, Any]
+    """Its row of families.json; empty for a model type that transformers does not have."""
+    fields: dict[str, Any]
+    """What the config itself says, less its nulls."""
+
+
+def text_model(config: ConfigLike) -> TextModel:
+    """The language model's part of a config."""
+    fields = _fields_of(_read(Path(config)) if isinstance(config, str | os.PathLike) else config)
+    model_type = _model_type(fields, None)
+    for _ in range(len(_TEXT_KEYS)):
+        key = next((key for key in _TEXT_KEYS if key in fields), None)
+        if key is not None:
+            fields = _fields_of(fields[key], key)
+            model_type = _model_type(fields, model_type)
+    family = _families().get(model_type, {})
+    for key, name in family.get("names", {}).items():
+        if name in fields:
+            fields.setdefault(key, fields[name])
+    return TextModel(model_type, family, fields)
+
+
+def without_nulls(name: str, fields: Any) -> dict[str, Any]:
+    """A null stands for a key's default, except a null theta, which marks a model without RoPE."""
+    if not isinstance(fields, Mapping):
+        raise TypeError(f"{name}: got {fields!r:.80}, wanted a dict")
+    return {key: value for key, value in fields.items() if value is not None or key == "rope_theta"}
+
+
+def number(name: str, value: Any) -> float:
+    if value is None:
+        raise ValueError(f"{name}: got nothing or null in the config, wanted a number")
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name}: got {value!r:.80}, wanted a number")
+    if not -(2.0**127) < value < 2.0**127:
+        raise ValueError(f"{name}: got {value!r:.80}, wanted a number in FP32's range")
+    return float(value)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """JSON writers differ on whether 4096 is 4096.0."""
+    if not number(name, value).is_integer() or value < least:
+        raise ValueError(f"{name}: got {value!r}, wanted a whole number of at least {least}")
+    return int(value)
+
+
+@functools.cache
+def _families() -> dict[str | None, Any]:
+    source = resources.files(__package__) / "families.json"
+    return dict(json.loads(source.read_bytes()))
+
+
+def _model_type(fields: Mapping[str, Any], outer: str | None) -> str | None:
+    """A wrapper's type stands for that of its text model."""
+    name = fields.get("model_type") or outer
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"model_type: got {name!r:.80}, wanted a string")
+    inner: str | None = _families().get(name, {}).get("text", name)
+    return inner
+
+
+def _read(path: Path) -> Any:
+    path = path.expanduser()
+    if path.is_dir():
+        path /= "config.json"
+    if not path.exists():
+        raise FileNotFoundError(
+            f"config: got {path}, which does not exist, wanted a config.json or its folder"
+        )
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"config: got {path}, of over 16 MiB, wanted a config.json")
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"config: got {path} ({error}), wanted valid JSON") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"config: got a {type(fields).__name__} in {path}, wanted a JSON object")
+    return fields
+
+
+def _fields_of(config: Any, name: str = "config") -> dict[str, Any]:
+    if not isinstance(config, Mapping):
+        if not hasattr(config, "__dict__") or not hasattr(config, "model_type"):
+            raise TypeError(
+                f"{name}: got {type(config).__name__}, wanted an HF config, a dict, or the path "
+                "of a config.json"
+            )
+        # to_dict() copies deeply, which takes longer than the tables do.
+        own = config.to_dict() if getattr(config, "is_heterogeneous", False) else vars(config)
+        config = {"model_type": config.model_type, "per_layer_config": {}, **own}
+    return without_nulls(name, config)

@@ -1,0 +1,1 @@
+"""What every op needs from torch."""

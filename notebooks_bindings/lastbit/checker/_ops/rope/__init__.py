@@ -1,0 +1,1 @@
+"""RoPE, as the checker sees it."""

@@ -1,0 +1,120 @@
+"""The ways to read RoPE: HF's, other conventions, and known slips."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lastbit._base.arrays import Array
+from lastbit.checker._op import Alternative, gain
+from lastbit.checker._trial import Arrays, Outcome, Reading
+
+STANDARD: Reading = {
+    "pairing": "half",
+    "table": "lane",
+    "rotated": "front",
+    "negate_sin": False,
+    "layout": "bhsd",
+    "scale": 1,
+    "tables": None,
+    "partner": None,
+    "skipped": None,
+}
+
+CONVENTIONS: Mapping[str, tuple[Any, ...]] = {
+    "pairing": ("half", "adjacent", "adjacent_to_half"),
+    "table": ("lane", "pair", "doubled", "first_half", "even"),
+    "rotated": ("front", "back"),
+    "negate_sin": (False, True),
+    "layout": ("bhsd", "bshd"),
+}
+
+HALF_WIDTH_TABLES = ("pair", "doubled")
+
+# entry, value, kind, name, text
+_SLIPS = (
+    ("pairing", "half", "convention", "pairing", "Lane i is paired with lane i + R/2"),
+    ("pairing", "adjacent", "convention", "pairing", "Neighbouring lanes are paired"),
+    ("pairing", "adjacent_to_half", "convention", "pairing", "Neighbours are written to halves"),
+    ("table", "lane", "convention", "table layout", "Each lane takes its own table entry"),
+    ("table", "first_half", "convention", "table layout", "Pair i takes table entry i"),
+    ("table", "even", "convention", "table layout", "Pair i takes table entry 2i"),
+    ("rotated", "front", "convention", "rotary width", "The first lanes turn, not the last"),
+    ("rotated", "back", "convention", "rotary width", "The last lanes turn, not the first"),
+    ("negate_sin", True, "convention", "direction", "It turns the other way"),
+    ("negate_sin", False, "convention", "direction", "It turns the other way"),
+    ("tables", "swapped", "formula", "cos and sin swapped", "cos and sin have changed places"),
+    ("tables", "next", "indexing", "position offset", "Each token takes the next one's angles"),
+    ("tables", "previous", "indexing", "position offset", "Each token takes the last one's angles"),
+    ("tables", "one row", "indexing", "rows", "Every row takes the first row's tables"),
+    ("tables", "one token", "indexing", "position offset", "Every token takes the first angles"),
+    ("partner", "plus", "formula", "sign", "Neither member of a pair negates its partner"),
+    ("partner", "minus", "formula", "sign", "Both members of a pair negate their partner"),
+    ("partner", "none", "formula", "no sine", "The sine term is missing"),
+    ("partner", "stale", "formula", "in-place hazard", "The second member reads the new first"),
+    ("skipped", "q", "formula", "not rotated", "q is not rotated"),
+    ("skipped", "k", "formula", "not rotated", "k is not rotated"),
+    ("skipped", "qk", "formula", "not rotated", "Neither q nor k is rotated"),
+)
+
+
+def alternatives(outcomes: Mapping[str, Outcome]) -> Iterator[Alternative]:
+    yield from (Alternative(*slip) for slip in _SLIPS)
+    if probe := outcomes.get("no-turn"):
+        for name in "qk":
+            wanted = probe.trial.inputs[name].astype(np.float64)
+            if factor := gain(probe.results.get(f"{name}_out"), wanted):
+                for which in ("qk", name):
+                    text = f"It scales {' and '.join(which)} by {factor:.4g}"
+                    yield Alternative("scale", (which, factor), "convention", "scale", text)
+
+
+def members(width: int, adjacent: bool) -> tuple[Array, Array]:
+    """The lanes of each pair's first and second member."""
+    pairs = np.arange(width // 2)
+    return (2 * pairs, 2 * pairs + 1) if adjacent else (pairs, pairs + width // 2)
+
+
+def width_of(inputs: Arrays, reading: Reading) -> int:
+    return int(inputs["cos"].shape[-1]) * (2 if reading["table"] in HALF_WIDTH_TABLES else 1)
+
+
+def model(inputs: Arrays, reading: Reading, head_axis: int) -> Arrays:
+    width, size = width_of(inputs, reading), inputs["q"].shape[-1]
+    read = members(width, reading["pairing"] != "half")
+    written = members(width, reading["pairing"] == "adjacent")
+    pairs = np.arange(width // 2)
+    entries = {
+        "lane": written,
+        "doubled": (written[0] // 2, written[1] // 2),
+        "even": (2 * pairs, 2 * pairs),
+    }.get(reading["table"], (pairs, pairs))
+    if max(entries[1], default=0) >= inputs["cos"].shape[-1]:
+        return {}
+
+    def table(name: str) -> list[Array]:
+        x = inputs[name].astype(np.float64)
+        x = {
+            "next": np.roll(x, -1, axis=1),
+            "previous": np.roll(x, 1, axis=1),
+            "one row": x[:1],
+            "one token": x[:, :1],
+        }.get(reading["tables"], x)
+        return [np.expand_dims(x, head_axis)[..., member] for member in entries]
+
+    cos, sin = map(table, ("sin", "cos") if reading["tables"] == "swapped" else ("cos", "sin"))
+    signs = {"plus": (1, 1), "minus": (-1, -1), "none": (0, 0)}.get(reading["partner"], (-1, 1))
+    turn = -1 if reading["negate_sin"] else 1
+    start = 0 if reading["rotated"] == "front" else size - width
+    scaled, factor = ("", 1) if reading["scale"] == 1 else reading["scale"]
+    results = {}
+    for name in "qk":
+        y = inputs[name].astype(np.float64)
+        if name not in (reading["skipped"] or ""):
+            a, b = (y[..., start + member] for member in read)
+            first = a * cos[0] + turn * signs[0] * b * sin[0]
+            partner = first if reading["partner"] == "stale" else a
+            y[..., start + written[0]] = first
+            y[..., start + written[1]] = b * cos[1] + turn * signs[1] * partner * sin[1]
+        results[f"{name}_out"] = y * factor if name in scaled else y
+    return results

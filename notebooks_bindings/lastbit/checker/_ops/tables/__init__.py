@@ -1,0 +1,1 @@
+"""RoPE's tables, as the checker sees them."""

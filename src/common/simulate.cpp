@@ -1,0 +1,58 @@
+#include "lastbit/simulate.hpp"
+
+#include "kernels/cpu/twins.hpp"
+#include "src/common/arguments.hpp"
+#include "src/gdn/profiles.hpp"
+
+namespace lastbit::simulate {
+namespace {
+
+void check_precisions(const Precisions& precisions) {
+  require_enum("state", precisions.state, Format::bfloat16);
+  require_enum("operands", precisions.operands, Format::bfloat16);
+  require_enum("accumulate", precisions.accumulate, Format::bfloat16);
+  require_enum("inverse", precisions.inverse, Format::bfloat16);
+  require_enum("method", precisions.method, Inverse::newton_schulz);
+}
+
+}  // namespace
+
+std::int64_t chunk_count(const GdnInputs& inputs, std::int64_t chunk_size) {
+  require_cpu({{"q", inputs.q}});
+  const GdnProblem problem{
+      inputs, {}, check_gdn_inputs(inputs, {.chunk_size = chunk_size}, Floats::up_to_64)};
+  if (chunk_size > max_chunk_size) {
+    fail("chunk_size: got ", chunk_size, ", wanted at most ", max_chunk_size);
+  }
+  Index chunks = 0;
+  for (Index n = 0; n < problem.sizes.sequences; ++n) {
+    chunks += ceil_div(problem.sequence(n).length, chunk_size);
+  }
+  return chunks;
+}
+
+void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outputs,
+                      const GdnOptions& options, const Precisions& precisions, const Stages& stages,
+                      const Context& context) {
+  require_enum("rule", rule, Rule::recurrent);
+  check_precisions(precisions);
+  const Index chunks = chunk_count(inputs, options.chunk_size);
+  const GdnProblem problem = gdn_problem(inputs, outputs, options, Floats::up_to_32);
+  if (rule == Rule::recurrent && any_stage_given(stages)) {
+    fail("stages: got arrays, wanted none with the recurrent rule, which has no stages");
+  }
+  check_stages(stages, problem, chunks, options.chunk_size, Floats::up_to_32);
+  const arith::GdnPlan plan = plan_for(options, problem.sizes, options.chunk_size);
+  if (rule == Rule::chunked) return cpu::chunked_gdn(problem, plan, precisions, stages, context);
+  cpu::recurrent_gdn(problem, plan, precisions.state, context);
+}
+
+void tri_inverse(const View& l, const View& out, Inverse method, Format format,
+                 const Context& context) {
+  check_precisions({.inverse = format, .method = method});
+  const Index count = check_inverse(l, out, max_chunk_size, Floats::up_to_32);
+  require_cpu({{"l", l}});
+  cpu::tri_inverse(l, out, count, {method, arith::SolveOrder::blocked, format}, context);
+}
+
+}  // namespace lastbit::simulate

@@ -1,0 +1,184 @@
+#include <cmath>
+#include <unordered_set>
+
+#include "src/common/arguments.hpp"
+
+namespace lastbit {
+namespace {
+
+void check_offsets(const View& offsets, Index tokens) {
+  Index previous = 0;
+  for (Index i = 0; i < offsets.shape[0]; ++i) {
+    const Index value = load_index(offsets, offsets.offset(i));
+    const bool last = i + 1 == offsets.shape[0];
+    if (value < previous || value > tokens || (i == 0 && value != 0) || (last && value != tokens)) {
+      fail("cu_seqlens: got ", value, " at index ", i, ", wanted offsets that rise from 0 to the ",
+           tokens, " tokens of q");
+    }
+    previous = value;
+  }
+}
+
+void check_slots(const View& indices, Index slots) {
+  std::unordered_set<Index> seen;
+  for (Index i = 0; i < indices.shape[0]; ++i) {
+    const Index slot = load_index(indices, indices.offset(i));
+    if (slot >= slots) {
+      fail("state_indices: got ", slot, " at index ", i, ", wanted less than the pool's ", slots,
+           " slots, or a negative number for padding");
+    }
+    if (slot >= 0 && !seen.insert(slot).second) {
+      fail("state_indices: got slot ", slot, " twice, wanted each slot once");
+    }
+  }
+}
+
+Index count_sequences(const GdnInputs& in) {
+  if (!in.cu_seqlens.given()) return in.q.shape[0];
+  if (in.cu_seqlens.ndim != 1 || in.cu_seqlens.shape[0] == 0) {
+    fail("cu_seqlens: got shape ", shape_of(in.cu_seqlens), ", wanted [sequences + 1]");
+  }
+  if (in.q.shape[0] != 1) {
+    fail("q: got a batch of ", in.q.shape[0], ", wanted 1 with cu_seqlens");
+  }
+  return in.cu_seqlens.shape[0] - 1;
+}
+
+void require_state_shape(const Argument& state, const GdnInputs& in, const GdnSizes& sizes) {
+  const Index rows = in.state_indices.given() ? in.initial_state.shape[0] : sizes.sequences;
+  require_shape(state, {rows, sizes.value_heads, sizes.key_size, sizes.value_size}, "N, Hv, K, V");
+}
+
+}  // namespace
+
+GdnSizes gdn_sizes(const GdnInputs& in) {
+  require_given({{"q", in.q}, {"k", in.k}, {"v", in.v}, {"g", in.g}, {"beta", in.beta}});
+  require_well_formed({{"initial_state", in.initial_state},
+                       {"cu_seqlens", in.cu_seqlens},
+                       {"state_indices", in.state_indices}});
+  require_ndim({"q", in.q}, 4, "[B, T, Hk, K]");
+  require_ndim({"v", in.v}, 4, "[B, T, Hv, V]");
+  const GdnSizes sizes{.batch = in.q.shape[0],
+                       .tokens = in.q.shape[1],
+                       .sequences = count_sequences(in),
+                       .key_heads = in.q.shape[2],
+                       .value_heads = in.v.shape[2],
+                       .key_size = in.q.shape[3],
+                       .value_size = in.v.shape[3]};
+  require_shape({"k", in.k}, shape_of(in.q), "q's shape");
+  require_shape({"v", in.v}, {sizes.batch, sizes.tokens, sizes.value_heads, sizes.value_size},
+                "B, T, Hv, V");
+  require_shape({"g", in.g}, {sizes.batch, sizes.tokens, sizes.value_heads}, "B, T, Hv");
+  require_shape({"beta", in.beta}, shape_of(in.g), "B, T, Hv");
+  if (sizes.value_heads > 0 && (sizes.key_heads == 0 || sizes.value_heads % sizes.key_heads != 0)) {
+    fail("v: got ", sizes.value_heads, " heads, wanted a multiple of k's ", sizes.key_heads);
+  }
+  if (sizes.key_size < 1 || sizes.key_size > max_head_size) {
+    fail("q: got a head size of ", sizes.key_size, ", wanted 1 to ", max_head_size);
+  }
+  if (sizes.value_size > max_head_size) {
+    fail("v: got a head size of ", sizes.value_size, ", wanted at most ", max_head_size);
+  }
+  require_shape({"state_indices", in.state_indices}, {sizes.sequences}, "one for each sequence");
+  if (in.state_indices.given() && !in.initial_state.given()) {
+    fail("initial_state: got nothing, wanted the pool that state_indices points into");
+  }
+  require_state_shape({"initial_state", in.initial_state}, in, sizes);
+  return sizes;
+}
+
+GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats floats) {
+  const GdnSizes sizes = gdn_sizes(in);
+  require_floats({{"q", in.q},
+                  {"k", in.k},
+                  {"v", in.v},
+                  {"g", in.g},
+                  {"beta", in.beta},
+                  {"initial_state", in.initial_state}},
+                 floats);
+  require_integers({{"cu_seqlens", in.cu_seqlens}, {"state_indices", in.state_indices}});
+  const int device = require_one_device({{"q", in.q},
+                                         {"k", in.k},
+                                         {"v", in.v},
+                                         {"g", in.g},
+                                         {"beta", in.beta},
+                                         {"initial_state", in.initial_state},
+                                         {"cu_seqlens", in.cu_seqlens},
+                                         {"state_indices", in.state_indices}});
+  require_enum("profile", options.profile, Profile::invariant_1);
+  if (options.chunk_size < 1) fail("chunk_size: got ", options.chunk_size, ", wanted at least 1");
+  if (options.scale && !std::isfinite(*options.scale)) {
+    fail("scale: got ", *options.scale, ", wanted a finite number");
+  }
+  if (device == cpu_device) {
+    if (in.cu_seqlens.given()) check_offsets(in.cu_seqlens, sizes.tokens);
+    if (in.state_indices.given()) check_slots(in.state_indices, in.initial_state.shape[0]);
+  }
+  return sizes;
+}
+
+GdnProblem gdn_problem(const GdnInputs& in, const GdnOutputs& out, const GdnOptions& options,
+                       Floats floats) {
+  const GdnSizes sizes = check_gdn_inputs(in, options, floats);
+  require_given({{"out", out.out}});
+  require_well_formed({{"final_state", out.final_state}});
+  require_floats({{"out", out.out}, {"final_state", out.final_state}}, floats);
+  require_one_device({{"q", in.q}, {"out", out.out}, {"final_state", out.final_state}});
+  require_shape({"out", out.out}, shape_of(in.v), "v's shape");
+  require_state_shape({"final_state", out.final_state}, in, sizes);
+  if (in.state_indices.given() && !same_view(in.initial_state, out.final_state)) {
+    fail("final_state: got another array, wanted the pool itself with state_indices");
+  }
+  require_disjoint({{"out", out.out}, {"final_state", out.final_state}},
+                   {{"q", in.q},
+                    {"k", in.k},
+                    {"v", in.v},
+                    {"g", in.g},
+                    {"beta", in.beta},
+                    {"initial_state", unless_in_place(in.initial_state, out.final_state)},
+                    {"cu_seqlens", in.cu_seqlens},
+                    {"state_indices", in.state_indices}});
+  return {in, out, sizes, options.l2norm};
+}
+
+bool any_stage_given(const simulate::Stages& s) {
+  return s.q.given() || s.k.given() || s.gamma.given() || s.l.given() || s.scores.given() ||
+         s.u.given() || s.w.given() || s.delta.given() || s.state.given();
+}
+
+void check_stages(const simulate::Stages& s, const GdnProblem& problem, Index chunks,
+                  Index chunk_size, Floats floats) {
+  if (!any_stage_given(s)) return;
+  const Arguments all{{"stage q", s.q}, {"stage k", s.k},           {"stage gamma", s.gamma},
+                      {"stage l", s.l}, {"stage scores", s.scores}, {"stage u", s.u},
+                      {"stage w", s.w}, {"stage delta", s.delta},   {"stage state", s.state}};
+  require_well_formed(all);
+  require_floats(all, floats);
+  require_cpu(all);
+  const auto require = [&](Arguments stages, Index rows, Index cols, std::string_view axes) {
+    for (const Argument& stage : stages) {
+      require_shape(stage, {chunks, problem.sizes.value_heads, rows, cols}, axes);
+    }
+  };
+  const Index keys = problem.sizes.key_size;
+  const Index values = problem.sizes.value_size;
+  require({{"stage q", s.q}, {"stage k", s.k}, {"stage w", s.w}}, chunk_size, keys, "n, Hv, C, K");
+  require({{"stage l", s.l}, {"stage scores", s.scores}}, chunk_size, chunk_size, "n, Hv, C, C");
+  require({{"stage u", s.u}, {"stage delta", s.delta}}, chunk_size, values, "n, Hv, C, V");
+  require({{"stage state", s.state}}, keys, values, "n, Hv, K, V");
+  require_shape({"stage gamma", s.gamma}, {chunks, problem.sizes.value_heads, chunk_size},
+                "n, Hv, C");
+  const GdnInputs& in = problem.in;
+  if (in.state_indices.given()) fail("state_indices: got an array, wanted none with stages");
+  require_disjoint(all, {{"q", in.q},
+                         {"k", in.k},
+                         {"v", in.v},
+                         {"g", in.g},
+                         {"beta", in.beta},
+                         {"initial_state", in.initial_state},
+                         {"cu_seqlens", in.cu_seqlens},
+                         {"out", problem.out.out},
+                         {"final_state", problem.out.final_state}});
+}
+
+}  // namespace lastbit

@@ -1,0 +1,31 @@
+#include "lastbit/tri_inverse.hpp"
+
+#include "kernels/cpu/twins.hpp"
+#include "src/common/arguments.hpp"
+#include "src/common/on_gpu.hpp"
+
+namespace lastbit {
+
+Parity tri_inverse(const View& l, const View& out, InverseMethod method, const Context& context) {
+  require_enum("method", method, InverseMethod::torch);
+  const Index count = check_inverse(l, out, max_inverse_size, Floats::up_to_32);
+  if (count == 0) return {};
+  const bool doubling = method == InverseMethod::doubling;
+  const arith::SolveOrder order =
+      method == InverseMethod::torch ? arith::solve_order(count) : arith::SolveOrder::sweep;
+
+  if (l.device == cpu_device) {
+    const auto how = doubling ? simulate::Inverse::doubling : simulate::Inverse::solve;
+    cpu::tri_inverse(l, out, count, {how, order}, context);
+  } else {
+    on_gpu([&](auto) {
+      if (doubling) return cuda::invert_by_doubling(l, out, count, context);
+      cuda::invert_by_substitution(l, out, count, order, context);
+    });
+  }
+  if (method != InverseMethod::torch) return {};
+  if (l.shape[l.ndim - 1] != 64) return {"torch's order is covered at n = 64 only"};
+  return {device_gap(l.device)};
+}
+
+}  // namespace lastbit

@@ -1,0 +1,99 @@
+#include <algorithm>
+
+#include "oracle/tables/tables.hpp"
+#include "src/common/arguments.hpp"
+#include "src/common/oracle_checks.hpp"
+#include "src/tables/arguments.hpp"
+
+namespace lastbit::oracle {
+namespace {
+
+/// They are on the CPU, and a double holds each position.
+void check_angles(const RopeAngles& angles) {
+  const View& positions = angles.positions;
+  require_cpu({{"position_ids", positions}, {"inv_freq", angles.inv_freq}});
+  if (positions.dtype != DType::int64) return;
+  constexpr Index limit = Index{1} << 53;
+  for (Index i = 0; i < positions.size(); ++i) {
+    const Index position = load_index(positions, positions.flat_offset(i, positions.ndim));
+    if (position < -limit || position > limit) {
+      fail("position_ids: got ", position, ", wanted at most 2^53 in size");
+    }
+  }
+}
+
+/// Inputs that RoPE's own checks can fit to q and k: a table of one row, which every token picks.
+RopeInputs with_blank_tables(const RopeConfig& config, const RopeAngleInputs& in) {
+  static constexpr std::int64_t zero = 0;
+  const Index pairs = pair_count(config);
+  for (const auto& [name, x] : Arguments{{"q", in.q}, {"k", in.k}}) {
+    if (x.ndim > 0 && x.shape[x.ndim - 1] < 2 * pairs) {
+      fail(name, ": got shape ", shape_of(x), ", wanted a head size of at least ", 2 * pairs,
+           " (the config's rotary width)");
+    }
+  }
+  View table = View::contiguous(&zero, DType::float64, {1, pairs});
+  table.strides = {};
+  View rows = View::contiguous(&zero, DType::int64, {});
+  for (const Index size : token_shape(config, in.angles.positions).sizes) {
+    rows.shape[rows.ndim++] = size;
+  }
+  return {in.q, in.k, table, table, rows, in.unsqueeze_dim};
+}
+
+}  // namespace
+
+double rope_frequencies(const RopeConfig& config, const View& inv_freq,
+                        const Request<View>& request) {
+  check_precision(request.precision);
+  check_frequencies_output(config, inv_freq);
+  check_estimate(request.errors, inv_freq, {{"inv_freq", inv_freq}});
+  return evaluate_frequencies(config, {inv_freq, request.errors}, request.precision);
+}
+
+void rope_tables(const RopeConfig& config, const RopeAngles& angles, const RopeTables& tables,
+                 TableForm form, const Request<RopeTables>& request, const Context& context) {
+  check_precision(request.precision);
+  const TablesProblem problem = tables_problem(config, angles, tables, form, Floats::up_to_64);
+  check_angles(angles);
+  const Arguments others{{"position_ids", angles.positions},
+                         {"inv_freq", angles.inv_freq},
+                         {"cos", tables.cos},
+                         {"sin", tables.sin}};
+  check_estimate(request.errors.cos, tables.cos, others);
+  check_estimate(request.errors.sin, tables.sin, others);
+  evaluate_tables(config, problem, request, context);
+}
+
+void rope_exact_angles(const RopeConfig& config, const RopeAngleInputs& in, const RopeOutputs& out,
+                       const RopeRecipe& recipe, const Request<RopeOutputs>& request,
+                       const Context& context) {
+  check_precision(request.precision);
+  const AngleProblem angles = angle_problem(config, in.angles);
+  check_angles(in.angles);
+  require_well_formed({{"q", in.q}, {"k", in.k}});
+  require_cpu({{"q", in.q}});
+  const RopeInputs blank = with_blank_tables(config, in);
+  RopeRecipe by_pair = recipe;
+  if (recipe.table == TableLayout::lane) by_pair.table = TableLayout::pair;
+  const auto problem_for = [&](const RopeOutputs& outputs) {
+    return rope_problem(blank, outputs, by_pair, false, Floats::up_to_64);
+  };
+  const RopeProblem problem = problem_for(out);
+
+  const Argument positions{"position_ids", in.angles.positions};
+  const Argument inv_freq{"inv_freq", in.angles.inv_freq};
+  const Argument q_out{"q's output", out.q};
+  const Argument k_out{"k's output", out.k};
+  require_disjoint({q_out, k_out}, {positions, inv_freq});
+  const Arguments others{{"q", in.q}, {"k", in.k}, positions, inv_freq, q_out, k_out};
+  // An estimate gets its axes in the problem's order by standing in for its output.
+  std::array<View, 2> errors;
+  check_estimate(request.errors.q, out.q, others);
+  check_estimate(request.errors.k, out.k, others);
+  if (request.errors.q.given()) errors[0] = problem_for({request.errors.q, out.k}).operands[0].out;
+  if (request.errors.k.given()) errors[1] = problem_for({out.q, request.errors.k}).operands[1].out;
+  evaluate_rotation(config, angles, problem, errors, request.precision, context);
+}
+
+}  // namespace lastbit::oracle

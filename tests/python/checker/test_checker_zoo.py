@@ -1,0 +1,53 @@
+"""The checker on sound kernels and imitations of faulty ones. `python -m zoo` gives the rates."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import zoo
+from lastbit.checker import replay
+
+# Each dtype costs a GDN check a third more, and these faults show in the first.
+QUICK = {"gated_delta_rule": {"dtypes": "bfloat16"}}
+
+
+# Of the GDN kernels, which cost most, CI takes these.
+CHOSEN = {
+    *("chunks-of-24", "doubling", "bfloat16-products", "input-dtype", "whole-chunks-only"),
+    *("short-only", "multiplier-by-log", "value-major", "heads-tiled", "port", "epsilon-floor"),
+    *("l2norm-ignored", "no-nan-guard", "bfloat16-state-chunked", "squaring", "factored-float16"),
+    *("packing-shared", "undecayed-carry", "padding-slot-0", "peek", "decode-forgets-gate"),
+}
+
+
+def marked(specimens):
+    slow = [s.op in QUICK and s.name not in CHOSEN for s in specimens]
+    return [
+        pytest.param(specimen, marks=[pytest.mark.slow] * later, id=str(specimen))
+        for specimen, later in zip(specimens, slow, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("specimen", marked(zoo.SOUND))
+def test_a_sound_kernel_passes(specimen):
+    verdict = specimen.check(**QUICK.get(specimen.op, {}))
+    verdict.assert_ok()
+    assert verdict.findings == ()
+
+
+@pytest.mark.parametrize("specimen", marked(zoo.FAULTY))
+def test_a_fault_is_named_and_its_case_fails_alone(specimen):
+    verdict = specimen.check(**QUICK.get(specimen.op, {}))
+    assert verdict.exit_code == 1
+    assert not specimen.unnamed(verdict), verdict
+    for finding in verdict.findings:
+        assert verdict.parts[finding.part].status == "fail"
+        if finding.kind != "race" and finding.name != "stale inputs":  # they need several calls
+            assert replay(finding.case, specimen.fn).exit_code == 1, finding
+
+
+@pytest.mark.slow
+def test_no_false_alarm_over_twenty_seeds_and_no_fault_missed():
+    subprocess.run([sys.executable, "-m", "zoo"], cwd=Path(__file__).parents[1], check=True)

@@ -1,0 +1,100 @@
+"""`lastbit bench` without a GPU, on its own rows cut down to a few tokens."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+import lastbit as lb
+from lastbit import _cli
+from lastbit._base import machine, timing
+from lastbit._cli.bench import workloads
+
+ROWS = list(workloads.workloads())
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch):
+    def shortened(row):
+        return replace(row, trial=replace(row.trial, case=row.trial.case | {"tokens": 4}))
+
+    monkeypatch.setattr(workloads, "workloads", lambda: map(shortened, ROWS))
+    monkeypatch.setattr(machine, "gpu_name", lambda: None)
+    monkeypatch.setattr(timing, "on_cpu", partial(timing.on_cpu, seconds=0))
+
+
+def bench(tmp_path, *flags):
+    path = tmp_path / "new folder" / "bench.json"
+    return _cli.main(["bench", "--json", str(path), *flags]), json.loads(path.read_text())
+
+
+def statuses(found):
+    return [{x["contender"]: x["status"] for x in row["results"]} for row in found["rows"]]
+
+
+def test_the_cpu_rows_run_and_the_gpu_rows_are_listed(tmp_path, capsys):
+    code, found = bench(tmp_path)
+    assert (code, found["format"], found["version"], found["gpu"]) == (0, "lastbit-bench", 1, None)
+    assert found["versions"]["lastbit"] == lb.__version__
+    assert [row["name"] for row in found["rows"]] == [x.name for x in ROWS if x.device == "cpu"]
+    assert found["not_run"] == [x.name for x in ROWS if x.device == "cuda"]
+    assert all(list(row.values()) == ["ok", "ok"] for row in statuses(found))
+    assert all(type(x["microseconds"]) is float for row in found["rows"] for x in row["results"])
+    ran, _, not_run = capsys.readouterr().out.partition("Not run, for want of a GPU")
+    assert all(row.name in (ran if row.device == "cpu" else not_run) for row in ROWS)
+
+
+def test_the_oracles_peer_computes_the_same_thing():
+    row = next(row for row in workloads.workloads() if "oracle" in row.name)
+    ours, theirs = (prepare()() for prepare in row.contenders(row.trial.inputs("cpu")).values())
+    assert all(lb.compare(*pair).rel_l2_error < 1e-14 for pair in zip(ours, theirs, strict=True))
+
+
+def test_only_picks_rows_and_skip_drops_peers_but_never_lastbit(tmp_path):
+    code, found = bench(tmp_path, "--only", "CPU Rope", "--skip", "Eager", "--skip", "lastbit")
+    assert (code, statuses(found), found["not_run"]) == (0, [{"lastbit": "ok"}], [])
+
+
+def test_a_run_that_measured_nothing_fails(tmp_path):
+    code, found = bench(tmp_path, "--only", "inverse")
+    assert (code, found["rows"], len(found["not_run"])) == (1, [], 1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "code", "expected"),
+    [
+        (workloads, "_token_loop", ModuleNotFoundError("peer"), 0, ["ok", "missing"]),
+        (workloads, "_token_loop", OSError("broken\nat length"), 0, ["ok", "OSError: broken"]),
+        (lb.oracle, "gated_delta_rule", OSError("broken"), 1, ["OSError: broken", "ok"]),
+    ],
+)
+def test_only_lastbits_own_failure_fails_a_run(
+    owner, name, error, code, expected, tmp_path, monkeypatch
+):
+    def fail(*args, **keywords):
+        raise error
+
+    monkeypatch.setattr(owner, name, fail)
+    got, found = bench(tmp_path, "--only", "oracle")
+    assert (got, list(statuses(found)[0].values())) == (code, expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--only", "softmax"], "--only: got ['softmax'], wanted a part of one of: rope forward"),
+        (["--json", "."], "--json: got the folder ., wanted a file"),
+    ],
+)
+def test_a_bad_flag_is_named_before_anything_runs(flags, message, capsys):
+    assert _cli.main(["bench", *flags]) == 2
+    out, err = capsys.readouterr()
+    assert not out
+    assert message in err
+
+
+def test_an_unknown_flag_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(["bench", "--fast"])
+    assert "--fast" in capsys.readouterr().err

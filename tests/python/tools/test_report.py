@@ -1,0 +1,274 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lastbit import _cli, cases, studies
+from lastbit._cli.report import document, sections, yours
+from lastbit._evidence import headline
+from lastbit.studies._shared import select
+
+MARKUP = '<img src=x onerror="document.title=1"> & $\\nosuch$ 層'
+STANDARD = [
+    *("headline", "rope_rounding", "rope_angles", "gdn_length", "gdn_gaps", "gdn_map"),
+    *("gdn_stages", "what_if", "inverse"),
+]
+KERNELS = """
+import lastbit as lb
+
+def rope(q, k, cos, sin):
+    return lb.rope(q, k, cos, sin, rounding="addcmul")
+
+def rule(q, k, v, g, beta, **options):
+    return lb.simulate.gated_delta_rule(q, k, v, g, beta, operands="tf32", **options)
+
+def inverse(matrices):
+    return lb.tri_inverse(matrices)
+
+@lb.checker.declare("tri_inverse", arrays="numpy")
+def broken(l):
+    raise RuntimeError("no such device")
+
+@lb.checker.declare("tri_inverse", arrays="numpy")
+def flattened(l):
+    return l.ravel()
+"""
+WITHOUT_TORCH = (
+    "import sys; sys.modules.update(torch=None, transformers=None); "
+    "from lastbit._cli import main; sys.exit(main())"
+)
+ROW = headline.Row("RoPE", "T1", "CPU", 1000, 0, "recorded", 2e-3, 10.0, 40.0)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """One whole report, with every option, by a user who has no torch."""
+    folder = tmp_path_factory.mktemp("report")
+    (folder / "kernels.py").write_text(KERNELS)
+    config = {"head_dim": 128, "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}}
+    (folder / "my config.json").write_text(json.dumps(config))
+    rule = cases.gated_delta_rule(tokens=300, key_heads=1, similarity=0.7, decay=0.003)
+    for name, op, case, label in [
+        ("layer.10", "gated_delta_rule", rule, MARKUP),
+        ("layer.9", "gated_delta_rule", cases.gated_delta_rule(tokens=1, with_state=True), ""),
+        ("layer.11", "rope", cases.rope(unsqueeze_dim=2, key_heads=2), MARKUP),
+        ("l", "tri_inverse", cases.tri_inverse(size=32), "matrices"),
+        ("<b>conv", "causal_conv1d", cases.causal_conv1d(), ""),
+    ]:
+        cases.save(folder / "cases" / f"{name}.safetensors", op, case, label=label)
+    words = shlex.split(
+        "report --out out --config 'my config.json' --cases cases --seed 7 "
+        "--kernel kernels.py:rope --kernel kernels:rule --kernel tri_inverse=kernels:inverse "
+        "--plan 'operands=bfloat16, chunk_size=32'"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, *words], cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return folder / "out", done, words
+
+
+@pytest.fixture(scope="module")
+def data(run):
+    return json.loads((run[0] / "report.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def quick(monkeypatch, tmp_path):
+    """The command with one short study, in a scratch folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(headline, "measure", lambda: [ROW])
+    only = {"rope_angles": lambda _: studies.rope_angles()}
+    monkeypatch.setattr(sections, "studies", lambda _: only)
+    return lambda line: _cli.main(["report", *shlex.split(line)])
+
+
+def test_the_command_prints_the_headline_its_progress_and_the_findings(run, data):
+    out, done, _ = run
+    assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json"]
+    assert done.stdout.startswith("op ")
+    assert "[12/12] your_inverse" in done.stderr
+    assert "Warning" not in done.stderr
+    assert data["sections"]["inverse"]["finding"] in " ".join(done.stdout.split())
+
+
+def test_the_data_says_how_it_was_made(run, data, monkeypatch):
+    assert (data["format"], data["version"], data["seed"]) == ("lastbit-report", 1, 7)
+    assert data["versions"]["numpy"] == np.__version__
+    yours = ["your_plans", "your_rope", "your_gdn", "your_inverse"]
+    assert list(data["sections"]) == STANDARD + yours
+    assert all(data["sections"][key]["settings"]["seed"] == 7 for key in STANDARD[1:])
+    assert data["sections"]["rope_angles"]["settings"]["config"]["factor"] == 4
+
+    seen = []
+    monkeypatch.setattr("lastbit._cli.report.command.run", lambda x: seen.append(vars(x)) or 0)
+    _cli.main(run[2])
+    _cli.main(shlex.split(data["command"])[1:])
+    assert seen[0] == seen[1]
+
+
+def test_a_study_on_its_own_gives_the_numbers_of_the_report(data):
+    assert studies.gdn_stages(seed=7).tables == data["sections"]["gdn_stages"]["tables"]
+    assert studies.gdn_stages(seed=8).tables != data["sections"]["gdn_stages"]["tables"]
+
+
+def test_it_says_what_it_left_out(data):
+    left_out = " ".join(data["left_out"])
+    assert "Eager's times" in left_out
+    assert "<b>conv.safetensors" in left_out
+    assert "--kernel" not in left_out
+
+
+def test_kernels_and_cases_are_placed(data):
+    def rows(section, table, **wanted):
+        return select(data["sections"][section]["tables"][table], **wanted)
+
+    assert data["sections"]["rope_rounding"]["finding"].endswith("very bits of addcmul.")
+    assert 0.1 < rows("your_rope", "errors", recipe="your kernel")[0]["differing_share"] < 0.4
+    for section, count in (("gdn_length", 5), ("gdn_map", 36), ("your_gdn", 2)):
+        errors = [row["state_error"] for row in rows(section, "errors", plan="your kernel")]
+        assert len(errors) == count
+        assert 1e-5 < min(errors) <= max(errors) < 1e-2
+    assert "your kernel stay inside" in data["sections"]["inverse"]["finding"]
+
+    names = [row["case"] for row in rows("your_gdn", "errors", plan="HF eager")]
+    assert names == ["layer.9.safetensors", MARKUP]
+    heads = rows("your_gdn", "heads")
+    assert len(heads) == 2
+    for head in heads:
+        assert (head["similarity"], head["decay"]) == pytest.approx((0.7, 0.003), rel=0.15)
+    [squaring] = rows("your_inverse", "peaks", method="repeated squaring")
+    assert (squaring["case"], squaring["error"] > 0.01) == (MARKUP, True)
+
+
+def test_the_page_in_a_browser(run, data):
+    path = run[0] / "report.html"
+    from playwright.sync_api import sync_playwright
+
+    executable = shutil.which("chromium")  # or else Playwright's own
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=executable).new_page(offline=True)
+        fetched, complaints = [], []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.on("console", complaints.append)
+        page.goto(path.as_uri())
+        assert (fetched, complaints, page.title()) == ([path.as_uri()], [], "lastbit report")
+
+        findings = page.locator("section > h2 + .finding").all_text_contents()
+        assert findings == [section["finding"] for section in data["sections"].values()]
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) == page.locator("figure").count() == 16
+        assert min(widths) > 500
+        assert page.locator("td").get_by_text(MARKUP, exact=True).count() > 0
+        assert page.locator("#left-out li").all_text_contents() == data["left_out"]
+
+        page.get_by_role("link", name="GDN: error against length").click()
+        assert abs(page.locator("#gdn_length").bounding_box()["y"]) < 2
+        table = page.locator("#gdn_length table").first
+        assert not table.is_visible()
+        page.locator("#gdn_length summary").first.click()
+        assert table.is_visible()
+
+        page.set_viewport_size({"width": 400, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_a_head_is_placed_at_the_mean_cosine_of_its_keys():
+    keys = np.array([[3, 0], [0, 5], [1, 1]], np.float32).reshape(1, 3, 1, 2)
+    [place] = yours.places({"k": keys, "g": np.array([[[-1], [-2], [-6]]], np.float32)})
+    assert place == pytest.approx({"head": 0, "similarity": 2**0.5 / 3, "decay": 3})
+
+
+def test_cases_that_are_not_finite_are_drawn_too(tmp_path):
+    case = cases.gated_delta_rule(tokens=8, key_size=16)
+    case["k"][0, 3, 0] = np.nan
+    paths = [cases.save(tmp_path / "nan", "gated_delta_rule", case)]
+    matrices = yours.inverse_cases(paths, None, studies.inverse(size=2))
+    assert "peaks at inf (forward substitution)" in matrices.finding
+    assert "<img" in matrices._repr_html_()
+    assert [place["head"] for place in yours.places(case)] == [1]
+    report = document.Report("", 0, {"matrices": matrices}, [])
+    [row, *_] = json.loads(document.as_json(report))["sections"]["matrices"]["tables"]["peaks"]
+    assert (row["error"], row["condition"]) == ("Infinity", "NaN")
+
+
+def test_the_headline_finding_follows_its_rows():
+    def finding(**changes):
+        return sections.headline([ROW, replace(ROW, op="inverse", **changes)]).finding
+
+    assert finding(microseconds=20.0) == (
+        "On this CPU, all 2,000 results have HF eager's Hopper bits, at 2 to 4 times eager's speed."
+    )
+    assert "differ from HF eager's for inverse" in finding(differing=None)
+    assert "differ from HF eager's for inverse" in finding(differing=3)
+
+
+def test_without_a_folder_it_prints_the_headline_alone(quick, capsys):
+    assert quick("") == 0
+    assert capsys.readouterr().out == headline.format_table([ROW]) + "\n"
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize("stage", ["a study", "the plots", "the second file"])
+def test_an_interrupted_run_leaves_the_earlier_report_whole(quick, monkeypatch, stage):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def write_half(path, text, write=Path.write_text, **options):
+        write(path, text[: len(text) // 2], **options)
+        if "json" in path.name:
+            interrupt()
+
+    assert quick("--out out") == 0
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    target = {
+        "a study": (studies, "rope_angles", interrupt),
+        "the plots": (document, "as_html", interrupt),
+        "the second file": (Path, "write_text", write_half),
+    }
+    monkeypatch.setattr(*target[stage])
+    assert quick("--out out --seed 1") == _cli.INTERRUPTED
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--seed 0", "--out: got none, wanted a folder beside --seed"),
+        ("--out kernels.py", "--out: got kernels.py, wanted a writable folder"),
+        ("--out out --seed -1", "seed: got -1"),
+        ("--out out --config none.json", "none.json"),
+        ("--out out --layer-type full_attention", "--config: got none"),
+        ("--out out --plan bfloat16", "--plan: got 'bfloat16', wanted KEY=VALUE"),
+        ("--out out --plan state=tf32,state=float16", "with each key once"),
+        ("--out out --plan state=fp8", "state: got"),
+        ("--out out --plan chunk_size=big", "chunk_size: got 'big'"),
+        ("--out out --plan chunk_size=512", "chunk_size: got 512, wanted at most 256"),
+        ("--out out --cases kernels.py", "kernels.py: got a truncated or unreadable file"),
+        ("--out out --cases .", "wanted a folder with .safetensors case files"),
+        ("--out out --cases part", "part: case['cos']: got NoneType"),
+        ("--out out --cases cut", "cut: case['g']: got shape [2], wanted 3 axes"),
+        ("--out out --device cpu", "--kernel: got none"),
+        ("--out out --kernel kernels.py:none", "wanted one that loads"),
+        ("--out out --kernel kernels.py:inverse", "wanted OP=kernels.py:inverse"),
+        ("--out out --kernel kernels.py:broken", "RuntimeError: no such device"),
+        ("--out out --kernel kernels.py:flattened", "got shape [4096] for inverse"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(quick, capsys, line, message):
+    Path("kernels.py").write_text(KERNELS)
+    cases.save("part", "rope", {"q": np.ones(2, np.float32)})
+    cases.save("cut", "gated_delta_rule", cases.gated_delta_rule() | {"g": np.ones(2, np.float32)})
+    assert quick(line) == _cli.USAGE_ERROR
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert printed.out == ""
+    assert not Path("out").exists()

@@ -1,0 +1,254 @@
+import functools
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lastbit as lb
+from lastbit import cases, studies
+from lastbit._base import tabular
+from lastbit.studies._angles import rounded
+from lastbit.studies._plans import first_tokens
+from lastbit.studies._shared import select
+
+SMALL = {"tokens": 130, "key_size": 16}
+
+
+def one(study, table, **wanted):
+    [row] = select(study.tables[table], **wanted)
+    return row
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected)
+
+
+def half_turned(x):
+    low, high = np.split(x, 2, -1)
+    return np.concatenate([-high, low], -1)
+
+
+def fused_rope(q, k, cos, sin):
+    return lb.rope(q, k, cos, sin, rounding="wide")
+
+
+@functools.cache
+def inverse_study():
+    return studies.inverse(progress=False)
+
+
+def test_rounding_shares_are_those_of_plain_numpy():
+    case = cases.rope(tokens=32)
+    x, cos, sin = np.concatenate([case["q"], case["k"]]), case["cos"], case["sin"]
+    step = x * cos + half_turned(x) * sin
+    x, cos, sin = (y.astype(np.float64) for y in (x, cos, sin))
+    wide = (x * cos + half_turned(x) * sin).astype(np.float32).astype(ml_dtypes.bfloat16)
+    share = np.mean(step.view(np.uint16) != wide.view(np.uint16))
+
+    study = studies.rope_rounding(case)
+    assert one(study, "pairs", recipe="step", other="wide")["differing_share"] == share > 0.2
+    assert one(study, "errors", recipe="once")["misrounded_share"] == 0
+    for row in study.tables["histograms"]:
+        assert sum(x for x in row.values() if isinstance(x, int)) == x.size
+
+
+def test_rounding_names_the_recipe_of_a_kernel():
+    case = cases.rope(tokens=16)
+    assert "has the very bits of wide" in studies.rope_rounding(case, kernel=fused_rope).finding
+    backwards = functools.partial(lb.rope, negate_sin=True)
+    assert "none of the recipes" in studies.rope_rounding(case, kernel=backwards).finding
+
+
+@given(st.floats(2**-10, 2**15, width=32))
+def test_rounded_is_the_cast_to_a_narrow_format(x):
+    assert rounded(x, 8) == float(ml_dtypes.bfloat16(x))
+    assert rounded(x, 11) == float(np.float16(x))
+
+
+def test_angles_of_a_lone_frequency_of_one_lose_only_the_position():
+    study = studies.rope_angles({"head_dim": 2, "rope_theta": 1e4})
+
+    def error(way, positions):
+        return one(study, "errors", arithmetic=way, positions=positions)["error_in_radians"]
+
+    assert error("FP32 angles", 2**20) == error("BF16 inv_freq", 2**20) == 0
+    assert (error("BF16 angles", 256), error("BF16 angles", 512)) == (0, 1)  # 257 is the first lost
+    assert (error("TF32 angles", 2048), error("TF32 angles", 4096)) == (0, 1)
+    assert "4,096 positions with TF32 angles and 512 positions with BF16 angles." in study.finding
+
+
+def test_angles_follow_the_config():
+    plain = {"head_dim": 64, "rope_theta": 1e4, "max_position_embeddings": 2048}
+    stretched = plain | {"rope_scaling": {"rope_type": "linear", "factor": 8}}
+    errors = [studies.rope_angles(x).tables["errors"] for x in (plain, stretched)]
+    for a, b in zip(*(select(rows, arithmetic="FP32 angles") for rows in errors), strict=True):
+        assert a["error_in_radians"] == pytest.approx(8 * b["error_in_radians"], rel=1e-4)
+
+
+def test_length_measures_starts_of_the_case():
+    case = cases.gated_delta_rule(**SMALL, with_state=True)
+    study = studies.gdn_length(case)
+    start = {
+        name: x[:, :32] if name in ["q", "k", "v", "g", "beta"] else x for name, x in case.items()
+    }
+    state = lb.simulate.gated_delta_rule(**start, operands="bfloat16", output_final_state=True)[1]
+    true = lb.oracle.gated_delta_rule(**start, output_final_state=True)[1]
+    row = one(study, "errors", plan="BF16 operands", tokens=32)
+    assert row["state_error"] == pytest.approx(distance(state, true))
+    assert study.finding.startswith("Between 32 and 130 tokens")
+
+
+def test_a_kernel_gets_what_it_declares():
+    calls = []
+
+    @lb.checker.declare("gated_delta_rule", dtypes="float16", sizes=[(16, 32)], heads=(4, 2))
+    def narrow(q, k, v, **options):
+        calls.append((k.shape[2:], v.shape[2:], str(q.dtype)))
+        return lb.simulate.gated_delta_rule(q, k, v, **options)
+
+    assert "4 heads of 16 x 32 in FP16" in studies.gdn_length(kernel=narrow).method
+    assert set(calls) == {((2, 16), (4, 32), "torch.float16")}
+
+    adjacent = lb.checker.declare("rope", conventions={"pairing": "adjacent"})(lambda *x: x[:2])
+    with pytest.raises(ValueError, match="kernel: got one with the conventions"):
+        studies.rope_rounding(kernel=adjacent)
+
+
+def test_the_first_sequence_of_a_packed_case_keeps_its_own_state():
+    case = cases.gated_delta_rule(**SMALL) | {"cu_seqlens": np.array([0, 0, 7, 130])}
+    case["initial_state"] = cases.random((3, 2, 16, 16))
+    alone = lb.oracle.gated_delta_rule(**first_tokens(case))[0]
+    lb.assert_bit_equal(alone, lb.oracle.gated_delta_rule(**case)[0][:, :7])
+
+
+def test_the_map_shows_where_a_kernel_with_squaring_fails():
+    kernel = functools.partial(lb.simulate.gated_delta_rule, inverse_method="squaring")
+    study = studies.gdn_map(kernel=kernel)
+
+    def error(plan, similarity, decay):
+        return one(study, "errors", plan=plan, similarity=similarity, decay=decay)["state_error"]
+
+    assert error("your kernel", 0.8, 0.001) == error("FP32, repeated squaring", 0.8, 0.001) > 1
+    assert max(error("your kernel", 0, 0.001), error("your kernel", 0.8, 1)) < 1e-5
+    assert error("HF eager", 0.8, 0.001) < 1e-5
+
+
+def test_stages_find_where_each_plan_departs():
+    assert {row["plan"]: row["enters_at"] for row in studies.gdn_stages().tables["errors"]} == {
+        "HF eager": None,
+        "profile=hf-4.57-hopper": "q",
+        "operands=bfloat16": "l",
+        "accumulate=float16": "l",
+        "inverse_method=squaring": "u",
+        "state=bfloat16": "delta",
+    }
+
+
+def test_stages_find_a_fault_in_a_dump():
+    case = cases.gated_delta_rule(**SMALL)
+    sound = lb.simulate.gated_delta_rule_stages(**case)
+    dump = {name: sound[name] for name in ("w", "l")}
+    assert "nothing else" in studies.gdn_stages(case=case, dump=dump).finding
+    dump["w"] = dump["w"] * np.float32(1.001)
+    study = studies.gdn_stages(case=case, dump=dump)
+    assert study.finding.endswith("enter at w for your kernel.")
+    assert one(study, "errors", plan="your kernel")["w"] == pytest.approx(1e-3, rel=0.01)
+    assert len(study.figures()) == 1
+
+
+def test_what_if_costs_the_plan_that_it_is_given(tmp_path):
+    case = cases.gated_delta_rule(**SMALL)
+    plan = {"operands": "float16", "chunk_size": 32, "inverse_method": "doubling"}
+    loaded = cases.load(cases.save(tmp_path / "case", "gated_delta_rule", case))
+    study = studies.what_if(plan, case=loaded)
+    eager, row = study.tables["errors"]
+    out = lb.simulate.gated_delta_rule(**case, **plan, dtype="float32")[0]
+    assert row["output_error"] == pytest.approx(
+        distance(out, lb.oracle.gated_delta_rule(**case)[0])
+    )
+    assert eager["differing_share"] == 0 < row["differing_share"]
+    assert study.finding.startswith("The plan operands=float16, chunk_size=32, inverse_method=")
+    assert studies.what_if(plan, case=cases.to_torch(case)).tables == study.tables
+
+
+@pytest.mark.parametrize("fill", [0, math.nan])
+def test_degenerate_inputs_are_shown_all_the_same(fill):
+    case = cases.gated_delta_rule(tokens=1, key_size=16)
+    case["v"][:] = fill
+    for study in (studies.what_if({}, case=case), studies.gdn_length(case)):
+        assert "<img" in study._repr_html_()
+
+
+def test_squaring_fails_on_correlated_keys_while_substitution_holds():
+    study = inverse_study()
+    squaring = one(study, "on keys", precision="FP32", method="repeated squaring")
+    assert squaring["error_on_random_keys"] < 1e-6 < 1 < squaring["worst_error"]
+    assert "repeated squaring breaks the textbook bound" in study.finding
+    assert "; forward substitution" in study.finding
+
+
+def test_substitution_is_inside_its_bound_unless_it_overflows():
+    rows = select(inverse_study().tables["errors"], method="forward substitution")
+    assert len(rows) == 4 * 4 * 15
+    for row in rows:
+        if math.isfinite(row["error"]):
+            assert row["residual"] <= row["residual_bound"]
+            assert row["error"] <= row["error_bound"]
+        else:
+            assert row["precision"] == "FP16"
+            assert row["condition"] > 65504
+
+
+def test_the_finding_on_the_inverse_follows_the_data():
+    unstable = functools.partial(lb.simulate.tri_inverse, precision="bfloat16")
+    finding = studies.inverse(size=2, kernel=unstable).finding
+    assert "your kernel breaks" in finding
+    assert "repeated squaring and Newton-Schulz stay inside" in finding
+
+
+GDN = cases.gated_delta_rule(tokens=2, key_size=16)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: studies.what_if({"stat": "tf32"}),
+            "plan: got the key 'stat', wanted one of state",
+        ),
+        (lambda: studies.what_if("tf32"), "plan: got str"),
+        (lambda: studies.what_if({"state": "fp8"}, case=GDN), "state: got .fp8., wanted"),
+        (lambda: studies.what_if({"rule": "recurrent", "inverse": "tf32"}), "with the recurrent"),
+        (lambda: studies.what_if(case={"q": GDN["q"]}), r"case\['k'\]: got NoneType"),
+        (lambda: studies.gdn_length("a.safetensors"), "case: got str"),
+        (lambda: studies.gdn_length(cases.gated_delta_rule(tokens=0)), "wanted some elements"),
+        (lambda: studies.rope_rounding(cases.Case("tri_inverse", "", {})), "wanted one of rope"),
+        (lambda: studies.gdn_stages({"chunk_size": 32}), "in chunks of 64"),
+        (lambda: studies.gdn_stages(dump={"l": GDN["q"]}), "case: got None"),
+        (lambda: studies.gdn_stages(case=GDN, dump={"L": GDN["q"]}), "got the stage 'L'"),
+        (lambda: studies.gdn_stages(case=GDN, dump={"l": GDN["q"]}), r"wanted \[1, 2, 64, 64\]"),
+        (lambda: studies.inverse(size=257), "size: got 257"),
+        (lambda: studies.rope_angles(seed=-1), "seed: got -1"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_figures_never_round_to_all_or_nothing():
+    shares = (0, 1e-7, 0.004, 0.25, 0.3333, 0.99999, 1)
+    shown = ["0%", "1.0e-5%", "0.4%", "25%", "33.3%", ">99.9%", "100%"]
+    assert list(map(tabular.percent, shares)) == shown
+
+
+def test_a_comparison_shows_its_histogram_in_a_notebook():
+    x = np.ones(4, np.float32)
+    y = (x.view(np.int32) + np.array([0, 0, 3, 600], np.int32)).view(np.float32)
+    page = lb.compare(y, x)._repr_html_()
+    assert "2 of 4 float32 elements differ" in page
+    assert [text in page for text in (">3-4<", ">&gt;512<", ">5-8<")] == [True, True, False]
+    assert "<table" not in lb.compare(x, x)._repr_html_()
