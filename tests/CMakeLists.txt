@@ -7,6 +7,7 @@ lastbit_use_internals(lastbit_tests)
 target_link_libraries(lastbit_tests PRIVATE lastbit doctest::doctest)
 target_compile_definitions(lastbit_tests PRIVATE RECORDED_DIR="${CMAKE_CURRENT_SOURCE_DIR}/recorded")
 add_test(NAME doctest COMMAND lastbit_tests)
+add_subdirectory(release)
 
 if(LASTBIT_HAS_CUDA)
   # These need a GPU, so scripts/test-gpu runs them, not ctest.

@@ -3,13 +3,10 @@
 import re
 import sys
 import types
-from pathlib import Path
 
 import pytest
 
-from released import RELEASE
-
-ROOT = Path(__file__).parents[2]
+from released import RELEASE, ROOT
 
 
 def blocks(page):

@@ -1,13 +1,12 @@
 """Every released name, signature, command and flag is still there, and means the same."""
 
-import json
-
 import pytest
 
+import lastbit as lb
 import surface
-from released import RELEASE
+from released import stored
 
-LISTING = json.loads((RELEASE / "surface.json").read_bytes())
+LISTING = stored("surface.json")
 POSITIONAL = ("positional_only", "positional_or_keyword", "var_positional")
 
 
@@ -80,3 +79,10 @@ def test_the_comparison_tells_growth_from_a_break(changed, compatible):
         for fn in (lambda a, b=1, *, c=2: 0, changed)
     )
     assert (list(breaks(old, new)) == []) == compatible
+
+
+@pytest.mark.parametrize(("op", "words"), stored("declarations.json").items())
+def test_the_words_of_a_declaration(op, words):
+    for keyword, values in words.items():
+        for value in values:
+            assert callable(lb.checker.declare(op, **{keyword: value}))
