@@ -1,6 +1,7 @@
 // lastbit._core. It is private: the package's Python functions are the API.
 #include "arguments.hpp"
 #include "tables.hpp"
+#include "tiles.hpp"
 
 namespace lastbit::python {
 namespace {
@@ -38,4 +39,5 @@ PYBIND11_MODULE(_core, module) {
   bind_simulations(module);
   bind_compare(module);
   bind_tables(module);
+  bind_tiles(module);
 }
