@@ -1,5 +1,8 @@
 #include "kernels/cuda/common/runtime.cuh"
 
+#include <cudaTypedefs.h>
+
+#include <algorithm>
 #include <limits>
 
 #include "kernels/cuda/kernels.hpp"
@@ -13,6 +16,33 @@ int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device), "reading the device's properties");
   return value;
+}
+
+/// A function of the driver's, which the library does not link.
+template <class Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status =
+      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  check(function == nullptr ? cudaErrorSymbolNotFound : status, "looking into the driver");
+  return reinterpret_cast<Function>(function);
+}
+
+/// Lets a kernel use `bytes` of dynamic shared memory. The limit belongs to the whole process, so
+/// it is only ever set to the most that the device allows: no thread can lower it under another.
+void allow_shared_memory(const void* kernel, int device, int bytes) {
+  cudaFuncAttributes now{};
+  check(cudaFuncGetAttributes(&now, kernel), "reading a kernel's properties");
+  if (bytes <= now.maxDynamicSharedSizeBytes) return;
+  const int most = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
+                   static_cast<int>(now.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             std::max(bytes, most)),
+        "reserving shared memory (this GPU may have too little for the head size)");
 }
 
 }  // namespace
@@ -33,16 +63,25 @@ int blocks_that_fit(int device, std::size_t shared_bytes) {
   return static_cast<int>(attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device) / each);
 }
 
+// Going back with cudaSetDevice would make a context on a device that the thread may never have
+// used. So the thread gets back the very context that it had, which may be none.
 Launcher::Launcher(int device, const Context& context) : context_(context), device_(device) {
-  check(cudaGetDevice(&previous_device_), "looking for a device");
-  if (device != previous_device_) check(cudaSetDevice(device), "selecting the arrays' device");
+  int current = 0;
+  check(cudaGetDevice(&current), "looking for a device");
+  if (device == current) return;
+  static const auto get = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  static const auto set = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+  CUcontext previous = nullptr;
+  get(&previous);
+  check(cudaSetDevice(device), "selecting the arrays' device");
+  restore_device_ = [previous] { set(previous); };
 }
 
 Launcher::~Launcher() {
   if (owned_scratch_ != nullptr) {
     cudaFreeAsync(owned_scratch_, static_cast<cudaStream_t>(context_.stream));
   }
-  if (device_ != previous_device_) cudaSetDevice(previous_device_);
+  if (restore_device_) restore_device_();
 }
 
 void* Launcher::scratch(std::size_t bytes) {
@@ -64,9 +103,7 @@ void Launcher::launch_untyped(const void* kernel, Index blocks, int threads,
                      " thread blocks, wanted under 2^31");
   }
   if (shared_bytes > default_shared_limit) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(shared_bytes)),
-          "reserving shared memory (this GPU may have too little for the head size)");
+    allow_shared_memory(kernel, device_, static_cast<int>(shared_bytes));
   }
   void* argument = const_cast<void*>(params);
   check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), &argument,

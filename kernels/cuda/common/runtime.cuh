@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <functional>
 #include <string>
 
 #include "lastbit/context.hpp"
@@ -46,7 +47,7 @@ class Launcher {
 
   const Context& context_;
   int device_;
-  int previous_device_ = 0;
+  std::function<void()> restore_device_;  ///< empty if the device was current already
   void* owned_scratch_ = nullptr;
 };
 

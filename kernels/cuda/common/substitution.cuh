@@ -67,7 +67,7 @@ __device__ __forceinline__ void eliminate(const float* corner,
 #pragma unroll
     for (int step = 0; step < 16 * cols; ++step) {
       const int j = step / (4 * cols);
-      const auto [i, c] = back_and_forth(step % (4 * cols), cols);
+      const auto [i, c] = serpentine(step % (4 * cols), cols);
       sums[i][c] = arith::fma_rn(sweep ? -l[i][j] : l[i][j], x[col + j][c], sums[i][c]);
     }
   }

@@ -1,8 +1,6 @@
 // Loads and stores of several adjacent elements at once, in global or shared memory.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include <array>
 #include <cstdint>
 #include <utility>
@@ -38,7 +36,7 @@ __device__ __forceinline__ void unrolled_while(const Step& step) {
 /// The row and column of a tile's element number `step`, with every other row taken backwards. In
 /// this order each multiply-add shares an operand with the one before, and so reads only two
 /// registers, which is all that the register file delivers in a cycle.
-constexpr std::array<int, 2> back_and_forth(int step, int cols) {
+constexpr std::array<int, 2> serpentine(int step, int cols) {
   const int row = step / cols;
   return {row, row % 2 == 0 ? step % cols : cols - 1 - step % cols};
 }
@@ -183,35 +181,24 @@ __device__ __forceinline__ Floats<count> load_in_order(const float* shared) {
   return x;
 }
 
-/// Starts a copy of 16 bytes from global to shared memory that bypasses the registers.
-__device__ __forceinline__ void copy_async(void* shared, const void* global) {
-  __pipeline_memcpy_async(shared, global, 16);
-}
+/// A thread's coordinates in a grid of threads that is 8 wide, for products from shared memory.
+/// A 16-byte load serves a half-warp at once only if lanes i and i ^ 1, or lanes i and i ^ 2, read
+/// the same address. So the first pair shares a row, and the second a column:
+///
+///     row 0:   0  1  4  5  8  9 12 13
+///     row 1:   2  3  6  7 10 11 14 15      and so on, 16 threads for each two rows
+struct ThreadGrid {
+  static constexpr int cols = 8;
 
-/// `copy_async` if `wanted`, and otherwise zeros, with no read of `global`.
-__device__ __forceinline__ void copy_async_or_clear(void* shared, const void* global, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(wanted ? 16 : 0)
-               : "memory");
-}
-
-/// Asks for an element's cache line to be brought into the L2 cache.
-__device__ __forceinline__ void prefetch(const View& view, Index offset) {
-  asm volatile(
-      "prefetch.global.L2 [%0];" ::"l"(elements<const char>(view) + offset * size_of(view.dtype)));
-}
-
-/// A thread's place in a tile of 8 columns of threads. Shared memory serves a 16-byte load to a
-/// half-warp at once only if lanes i and i ^ 1, or lanes i and i ^ 2, read the same address; here
-/// the first pair shares a row and the second a column.
-struct TilePlace {
   int row;
   int col;
 
-  __device__ explicit TilePlace(unsigned thread)
+  constexpr explicit ThreadGrid(unsigned thread)
       : row(static_cast<int>((thread >> 1 & 1U) | (thread >> 4 << 1))),
         col(static_cast<int>((thread & 1U) | (thread >> 1 & 6U))) {}
 };
+static_assert(ThreadGrid(7).row == 1 && ThreadGrid(7).col == 3);
+static_assert(ThreadGrid(28).row == 2 && ThreadGrid(28).col == 6);
 
 /// The block's dynamic shared memory, as a T.
 template <class T>

@@ -1,6 +1,7 @@
 // Triangular inverses, a block of threads to a matrix. Only the lower half of L is read.
 #include <bit>
 
+#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/substitution.cuh"
 #include "kernels/cuda/kernels.hpp"
 
@@ -44,9 +45,7 @@ __device__ void load_lower(const InverseParams& params, SharedSquare<size>& l) {
       store_floats(&l[row][col], load_columns<4>(view, offset, col, params.l_grouped));
     }
   }
-  __pipeline_commit();
-  __pipeline_wait_prior(0);
-  __syncthreads();
+  wait_for_block_copies();
 }
 
 /// A thread's share of the columns: as many as its registers hold.

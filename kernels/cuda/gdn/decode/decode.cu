@@ -4,6 +4,7 @@
 // here that is one thread's share, so only the 16 partial sums go through shared memory.
 #include "kernels/arith/exp.hpp"
 #include "kernels/arith/rsqrt.hpp"
+#include "kernels/cuda/common/warp.cuh"
 #include "kernels/cuda/gdn/sequences.cuh"
 #include "kernels/cuda/kernels.hpp"
 
@@ -47,18 +48,9 @@ __device__ void stage_row(const RecurrentParams& params, const View& view, Index
     for (int i = 0; i < capacity / warp_size; ++i) row[lane + i * warp_size] = mul_rn(x[i], x[i]);
     __syncwarp();
     const auto square = [row](int i) { return row[i]; };
-    float sum = 0;
-    if (size == 128) {
-      sum = arith::thread_sum<float>(arith::order_of_128, lane, 128, square);
-    } else {
-      const arith::SumOrder order = params.plan.orders(params.problem.sizes, length).norm;
-      for (int thread = lane; thread < order.threads; thread += warp_size) {
-        sum = add_rn(sum, arith::thread_sum<float>(order, thread, size, square));
-      }
-    }
-    for (int half = warp_size / 2; half > 0; half /= 2) {
-      sum = add_rn(sum, __shfl_xor_sync(all_lanes, sum, half));
-    }
+    const float sum =
+        size == 128 ? warp_sum_of_128(load_floats<4>(row + 4 * lane))
+                    : warp_sum(params.plan.orders(params.problem.sizes, length).norm, size, square);
     factor = arith::cuda_rsqrt(add_rn(sum, arith::l2norm_epsilon));
     __syncwarp();
   }

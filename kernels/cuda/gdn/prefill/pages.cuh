@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/arith/orders.hpp"
-#include "kernels/cuda/common/vectors.cuh"
+#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/gdn/prefill/record.cuh"
 
 namespace lastbit::cuda {

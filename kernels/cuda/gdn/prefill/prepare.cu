@@ -5,6 +5,7 @@
 // inputs stay in their own dtype, and only a strip of them at a time is widened.
 #include "kernels/arith/exp.hpp"
 #include "kernels/arith/rsqrt.hpp"
+#include "kernels/cuda/common/warp.cuh"
 #include "kernels/cuda/gdn/prefill/prepare_products.cuh"
 
 namespace lastbit::cuda {
@@ -44,13 +45,13 @@ class Prepare {
         shared_.factors[beta][spread(thread_ - warp_size)] = gates[0];
         shared_.factors[beta][spread(thread_)] = gates[1];
       }
-      await_pages();
+      wait_for_block_copies();
       find_norms(orders.norm);
       __syncthreads();
       multiply();
 #pragma unroll 1
       for (int col = 0; col < layout_.key_cols + layout_.value_cols; col += 2 * block_threads) {
-        if (col + 2 * block_threads > layout_.key_cols) await_pages();
+        if (col + 2 * block_threads > layout_.key_cols) wait_for_block_copies();
         solve(orders.solve, col);
       }
     }
@@ -92,12 +93,6 @@ class Prepare {
                                                 : arith::widen(arith::Float16{bits});
   }
 
-  __device__ __forceinline__ static void await_pages() {
-    __pipeline_commit();
-    __pipeline_wait_prior(0);
-    __syncthreads();
-  }
-
   __device__ __forceinline__ void find_norms(arith::SumOrder order) {
     const auto cols = static_cast<int>(params_.problem.sizes.key_size);
 #pragma unroll 1
@@ -115,17 +110,7 @@ class Prepare {
   __device__ __forceinline__ void find_decays(const Floats<2>& g, int scan_width) {
     const int lane = thread_;
     const int chunk = params_.plan.chunk;
-    const auto scan = [lane](float x, float before) {
-      if (lane == 0) x = add_rn(x, before);
-      for (int half = 1; half < warp_size; half *= 2) {
-        const float lower = __shfl_sync(all_lanes, x, (lane & -half) - 1);
-        if ((lane & half) != 0) x = add_rn(x, lower);
-      }
-      return x;
-    };
-    Floats<2> gamma{scan(g[0], 0.0F)};
-    const float middle = __shfl_sync(all_lanes, gamma[0], warp_size - 1);
-    gamma[1] = scan_width > warp_size ? add_rn(scan(g[1], -0.0F), middle) : scan(g[1], middle);
+    const Floats<2> gamma = warp_scan_of_64(g, scan_width);
     const float last = __shfl_sync(all_lanes, chunk > warp_size ? gamma[1] : gamma[0], chunk - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -134,7 +134,7 @@ class LowerProducts {
   Page<T>* q_;
   Page<T>* k_;
   float* record_;
-  TilePlace place_{threadIdx.x};
+  ThreadGrid place_{threadIdx.x};
   Tile<factor_count, 4> factors_;  ///< of the quad that this thread stages
   LowerTile scores_{};
   LowerTile l_{};

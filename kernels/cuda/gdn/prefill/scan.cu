@@ -21,8 +21,8 @@ class Scan {
 
   __device__ __forceinline__ void run(const Sequence& sequence, const Span& span) {
     if (threadIdx.x == 0) {
-      for (auto& copy : shared_.panel_copies) copy.prepare();
-      shared_.scores_copy.prepare();
+      for (auto& copy : shared_.panel_copies) copy.init();
+      shared_.scores_copy.init();
     }
     __syncthreads();
     const Index done = span.first_chunk * params_.plan.chunk;
@@ -34,7 +34,7 @@ class Scan {
                sequence.length - done);
     }
     load_state(span.first_chunk == 0 ? -1 : span.carry_in);
-    Barriers<Own>::state_written().wait();
+    Barriers<Own>::state_written().sync();
     StateThread<Own>(params_).run(record, chunks, first_col_);
     const bool ends_here = done + span.chunks * params_.plan.chunk >= sequence.length;
     store_state(ends_here ? -1 : span.carry_out);
@@ -78,8 +78,7 @@ class Scan {
         store_floats(to, load_columns<4>(view, offset, first_col_ + col, false));
       }
     });
-    __pipeline_commit();
-    __pipeline_wait_prior(0);
+    wait_for_own_copies();
   }
 
   __device__ __forceinline__ void store_state(Index carry_slot) const {

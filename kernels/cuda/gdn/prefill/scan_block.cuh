@@ -2,6 +2,7 @@
 // which columns.
 #pragma once
 
+#include "kernels/cuda/common/barrier.cuh"
 #include "kernels/cuda/common/bulk_copy.cuh"
 #include "kernels/cuda/gdn/prefill/prefill.cuh"
 
@@ -33,8 +34,8 @@ struct Tiling {
   int col;
 
   __device__ explicit Tiling(unsigned thread)
-      : quad(TilePlace(thread % team_threads).row),
-        col(TilePlace(thread).col * run + static_cast<int>(thread / team_threads) * 8 * width) {}
+      : quad(ThreadGrid(thread % team_threads).row),
+        col(ThreadGrid(thread).col * run + static_cast<int>(thread / team_threads) * 8 * width) {}
 
   /// A thread's columns of a row in shared memory, given the address of the first.
   __device__ __forceinline__ static Row load(const float* from) {
@@ -81,26 +82,13 @@ struct alignas(128) ScanShared {
   }
 };
 
-/// One of the hardware's numbered barriers, for `threads` threads.
-template <int threads>
-struct Barrier {
-  int number;
-
-  __device__ __forceinline__ void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(threads) : "memory");
-  }
-  __device__ __forceinline__ void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(threads) : "memory");
-  }
-};
-
 /// All meet at `delta_written`, so nobody comes to a barrier again before all have left it.
 template <class Own>
 struct Barriers {
-  using OfAll = Barrier<Own::threads>;
+  using OfAll = NamedBarrier<Own::threads>;
 
-  __device__ static Barrier<Own::state_threads> state_written() { return {1}; }
-  __device__ static Barrier<team_threads> scores_read() { return {2}; }
+  __device__ static NamedBarrier<Own::state_threads> state_written() { return {1}; }
+  __device__ static NamedBarrier<team_threads> scores_read() { return {2}; }
   /// The helpers are done with the last chunk's delta and q S.
   __device__ static OfAll delta_read() { return {3}; }
   /// It also says that the last of the read panels is done with.

@@ -30,8 +30,8 @@ class HelperThread {
 #pragma unroll 1
       for (int panel = 0; panel < layout.panel_count(); ++panel) {
         const bool has_delta = panel + 1 == layout.read_panels;
-        if (has_delta) Barriers<Own>::delta_read().wait();
-        (has_delta ? Barriers<Own>::delta_written() : Barriers<Own>::panel_read(panel)).wait();
+        if (has_delta) Barriers<Own>::delta_read().sync();
+        (has_delta ? Barriers<Own>::delta_written() : Barriers<Own>::panel_read(panel)).sync();
         fetch_panel();
         if (has_delta) {
           shared_.scores_copy.wait(c);
@@ -54,7 +54,7 @@ class HelperThread {
   static constexpr int width = Own::width;
 
   __device__ __forceinline__ void fetch_scores(const float* record) {
-    Barriers<Own>::scores_read().wait();
+    Barriers<Own>::scores_read().sync();
     shared_.scores_copy.start(thread_, shared_.scores.data(), record + params_.record.scores(),
                               Scores::floats);
   }
@@ -92,7 +92,7 @@ class HelperThread {
           const Row right = Own::load(&shared_.delta[first + k][own.col]);
 #pragma unroll
           for (int step = block * width; step < 4 * width; ++step) {
-            const auto [i, j] = back_and_forth(step, width);
+            const auto [i, j] = serpentine(step, width);
             sums[i][j] = arith::fma_rn(left[i][k], right[j], sums[i][j]);
           }
         }

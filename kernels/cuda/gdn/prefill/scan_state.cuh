@@ -22,7 +22,7 @@ class StateThread {
       own_decay += params_.chunk_floats;
       own_u += params_.chunk_floats;
       update_state(decay);
-      Barriers<Own>::state_written().wait();
+      Barriers<Own>::state_written().sync();
     }
   }
 
@@ -83,7 +83,7 @@ class StateThread {
         next = load(k % unrolled_terms);
 #pragma unroll
         for (int step = 0; step < 8 * width; ++step) {
-          const auto [i, j] = back_and_forth(step, width);
+          const auto [i, j] = serpentine(step, width);
           sums[i][j] =
               arith::fma_rn((i < 4 ? term.upper : term.lower)[i % 4], term.right[j], sums[i][j]);
         }
@@ -98,10 +98,10 @@ class StateThread {
     for (int panel = 0, terms = params_.record.key_cols;; ++panel, terms -= Panel::depth) {
       add_terms(next_panel(), right, terms < Panel::depth ? terms : Panel::depth, sums);
       if (terms <= Panel::depth) break;
-      Barriers<Own>::panel_read(panel).pass();
+      Barriers<Own>::panel_read(panel).arrive();
       right += Panel::depth * Own::stride;
     }
-    Barriers<Own>::delta_read().wait();
+    Barriers<Own>::delta_read().sync();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // Storing the sums as they are would tie them to registers in the operands' banks.
@@ -117,7 +117,7 @@ class StateThread {
       for (int j = 0; j < width; ++j) delta[j] = arith::sub_rn(u[j][i], sums[i][j]);
       Own::store(&shared_.delta[4 * own_.quad + i][own_.col], delta);
     }
-    Barriers<Own>::delta_written().wait();
+    Barriers<Own>::delta_written().sync();
   }
 
   __device__ __forceinline__ void update_state(float decay) {
@@ -133,7 +133,7 @@ class StateThread {
       for (int i = 0; i < 8 && early; ++i) old[i] = Own::load(row(i));
       Tile<8, width> sums{};
       add_terms(next_panel(), &shared_.delta[0][own_.col], chunk_rows, sums);
-      Barriers<Own>::panel_read(panel).pass();
+      Barriers<Own>::panel_read(panel).arrive();
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
 #pragma unroll
