@@ -3,7 +3,7 @@
     python scripts/record.py [--out ROOT]
 
 It writes hashes into the package and a few whole results into tests/recorded. No value comes from
-lastbit's own arithmetic. The trials lie on each side of every threshold in docs/profiles.md.
+lastbit's own arithmetic. Each op's spec lists its trials.
 """
 
 import argparse
@@ -21,9 +21,7 @@ from lastbit._base.arrays import to_numpy
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._evidence import headline, recorded
 from lastbit._evidence.trials import Trial
-
-DTYPES = ("bfloat16", "float16", "float32")
-HEAD_SIZES = ((64, 64), (96, 192), (128, 128), (192, 96), (256, 256))
+from lastbit._ops.registry import MODES, SPEC_OF_MODE
 
 # Kept whole, so that a failure can say which element is off, and by how much.
 WHOLE = (
@@ -38,72 +36,14 @@ WHOLE = (
 )
 
 
-def gdn_trials() -> Iterator[Trial]:
-    for op, tokens in (("prefill", 200), ("decode", 3)):
-        for i, (keys, values) in enumerate(HEAD_SIZES):
-            sizes = {"key_size": keys, "value_size": values, "with_state": True}
-            yield Trial(
-                op, {"tokens": tokens, "heads": 4, "key_heads": 2, "dtype": DTYPES[i % 3], **sizes}
-            )
-            # l2norm's sum changes order at 16 rows.
-            for dtype in ("bfloat16", "float32"):
-                yield Trial(op, {"tokens": 5, "heads": 3, "dtype": dtype, **sizes})
-                yield Trial(op, {"tokens": 4, "heads": 4, "dtype": dtype, **sizes})
-        for dtype in DTYPES:
-            yield Trial(op, {"batch": 2, "tokens": tokens, "dtype": dtype, "l2norm": False})
-        hard = {
-            "tokens": 130 if op == "prefill" else 20,
-            "heads": 4,
-            "dtype": "float32",
-            "with_state": True,
-        }
-        yield Trial(op, hard | {"similarity": 0.99, "decay": 1e-4, "beta_range": [0.9, 1.0]})
-        yield Trial(op, hard | {"beta_range": [0.0, 2.0]})
-        yield Trial(op, hard | {"decay": 40.0})
-        # Subnormals, and zeros of both signs.
-        yield Trial(op, hard | {"magnitude": 1e-39})
-        yield Trial(op, hard | {"magnitude": 1e-44})
-        yield Trial(op, hard | {"magnitude": 1e-44, "decay": 0.2, "tokens": 64})
-
-    for tokens in (1, 63, 64, 65):
-        yield Trial("prefill", {"tokens": tokens, "dtype": "float32", "with_state": True})
-    # The solve changes order after 8 matrices, and the cumsum after 32.
-    for heads, chunks in ((2, 4), (3, 3), (8, 4), (11, 3)):
-        yield Trial(
-            "prefill", {"tokens": 64 * chunks, "heads": heads, "key_size": 64, "decay": 0.1}
-        )
-
-
-def large_gdn_trials() -> Iterator[Trial]:
-    """The cumsum changes order again after 32768 matrices."""
-    for batch, heads in ((128, 256), (99, 331)):
-        case = {"batch": batch, "heads": heads, "key_heads": 1, "tokens": 35, "key_size": 64}
-        yield Trial("prefill", case | {"decay": 0.5}, {"output_final_state": False})
-
-
-def other_trials() -> Iterator[Trial]:
-    for op in ("rope", "rope_backward"):
-        for dtype in DTYPES:
-            case = {"batch": 2, "tokens": 33, "key_heads": 2, "dtype": dtype}
-            yield Trial(op, case)
-            yield Trial(op, case | {"rotary_size": 22, "angles": "lanes", "unsqueeze_dim": 2})
-            yield Trial(op, case | {"table_dtype": "float32", "table_batch": 1, "rotary_size": 32})
-            yield Trial(
-                op,
-                case
-                | {
-                    "magnitude": {"bfloat16": 1e-40, "float16": 1e-7}.get(dtype, 1e-45),
-                    "rotary_size": 32,
-                },
-            )
-    for count in (8, 9, 100):
-        yield Trial("inverse", {"count": count})
-        yield Trial("inverse", {"count": count, "similarity": 0.99, "beta_range": [0.9, 2.0]})
-    for dtype in DTYPES:
-        yield Trial("conv", {"batch": 2, "tokens": 50, "dtype": dtype})
-        yield Trial("conv", {"tokens": 2, "width": 3, "dtype": dtype})
-        yield Trial("conv", {"batch": 3, "tokens": 1, "dtype": dtype, "with_state": True})
-    yield from headline.trials(headline.CPU_TOKENS).values()
+def trials(profile: str) -> Iterator[tuple[Trial, bool]]:
+    """Each trial, and whether it is large."""
+    for op, mode in MODES.items():
+        if profile == DEFAULT_PROFILE or SPEC_OF_MODE[op].has_profiles:
+            yield from ((Trial(op, x.case, x.options), x.large) for x in mode.recorded)
+    if profile == DEFAULT_PROFILE:
+        for tokens, large in ((headline.CPU_TOKENS, False), (headline.GPU_TOKENS, True)):
+            yield from ((trial, large) for trial in headline.trials(tokens).values())
 
 
 def main() -> None:
@@ -111,18 +51,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1])
     root = parser.parse_args().out
     profile = lb.profile_for(transformers.__version__)
-    small, large = list(gdn_trials()), list(large_gdn_trials())
-    if profile == DEFAULT_PROFILE:
-        small += other_trials()
-        large += headline.trials(headline.GPU_TOKENS).values()
-
     entries = [
         vars(trial)
         | {
-            "large": trial in large,
+            "large": large,
             "results": [recorded.digest([x]) for x in trial.eager(trial.inputs("cuda"))],
         }
-        for trial in small + large
+        for trial, large in trials(profile)
     ]
     versions = {
         "gpu": torch.cuda.get_device_name(),

@@ -5,7 +5,6 @@ from hypothesis import settings
 
 import lastbit
 from lastbit import _core
-from lastbit._base import profiles
 
 # Whenever FLA imports, HF's models call it in place of the eager rule that tests compare with.
 sys.modules["fla"] = None
@@ -42,12 +41,6 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"--require-gpu: {reason}")
     for item in on_gpu if reason else ():
         item.add_marker(pytest.mark.skip(reason=reason))
-
-
-@pytest.fixture(autouse=True)
-def _forget_warnings():
-    """A parity warning is given once in a process; each test starts afresh."""
-    profiles._warned.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

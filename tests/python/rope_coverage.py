@@ -18,7 +18,7 @@ import transformers
 from lastbit._hf.patch import forms, sketch
 from lastbit._hf.patch.rope_swap import RopeSwap, is_rope
 from lastbit._hf.patch.swap import Record, StaysEager
-from lastbit._ops.rope.call import Recipe
+from lastbit._ops.rope.operators import Recipe
 
 PAGE = Path(__file__).parents[2] / "docs" / "rope-coverage.md"
 RELEASE = ".".join(transformers.__version__.split(".")[:2])

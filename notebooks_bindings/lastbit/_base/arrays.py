@@ -1,6 +1,7 @@
 """Moves between torch and NumPy, and between devices. torch is imported only when asked for."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -73,10 +74,21 @@ def to_torch(x: Array, device: Any = "cpu") -> Array:
     return x.to(device)
 
 
+def empty_like(x: Array, dtype: str | None = None, shape: Sequence[int] | None = None) -> Array:
+    """An uninitialised tensor beside `x`: with its layout or, given a `shape`, row-major."""
+    torch = sys.modules["torch"]
+    element = dtype and getattr(torch, dtype)
+    if shape is None:
+        return torch.empty_like(x, dtype=element)
+    return x.new_empty(shape, dtype=element)
+
+
 def indices(like: Array, values: Any, name: str) -> Array:
     """A list of integers as an array beside `like`. Anything else comes back as it is."""
-    if not isinstance(values, list | tuple | range):
+    if not isinstance(values, (list, tuple, range)):
         return values
+    if is_tensor(like) and sys.modules["torch"].compiler.is_compiling():
+        return sys.modules["torch"].tensor(list(values), device=like.device)
     try:
         array = np.array(values, dtype=None if len(values) else np.int64)
     except ValueError:

@@ -1,8 +1,12 @@
 """Which arithmetic a transformers release has, and the warning outside a profile's envelope."""
 
 import importlib.metadata
+import inspect
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 DEFAULT_PROFILE = "hf-5.17-hopper"
 PROFILES = (DEFAULT_PROFILE, "hf-4.57-hopper", "invariant-1")
@@ -13,14 +17,30 @@ class ParityWarning(UserWarning):
     """The result is as accurate as ever, but eager's bits are not promised for this call."""
 
 
-_warned: set[str] = set()
+_unwarned = ContextVar("unwarned", default=False)
 
 
-def warn_once(subject: str, gap: str, stacklevel: int) -> None:
-    message = f"{subject}: bit parity with eager is not promised, because {gap}"
-    if message not in _warned:
-        warnings.warn(message, ParityWarning, stacklevel=stacklevel + 1)
-        _warned.add(message)
+@contextmanager
+def parity_unwarned() -> Iterator[None]:
+    """No ParityWarning in this thread. A warning filter would silence the other threads too."""
+    token = _unwarned.set(True)
+    try:
+        yield
+    finally:
+        _unwarned.reset(token)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the caller's own line, so that the usual filter shows it once for that line."""
+    level, frame = 1, inspect.currentframe()
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("lastbit", "torch"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_of_gap(subject: str, gap: str) -> None:
+    if not _unwarned.get():
+        warn(f"{subject}: bit parity with eager is not promised, because {gap}", ParityWarning)
 
 
 def profile_for(transformers_version: str | None = None) -> str:
@@ -44,5 +64,5 @@ def profile_for(transformers_version: str | None = None) -> str:
         )
     if release > NEWEST_READ:
         newest = ".".join(map(str, NEWEST_READ))
-        warn_once(f"transformers {version}", f"the newest release covered is {newest}", 2)
+        warn_of_gap(f"transformers {version}", f"the newest release covered is {newest}")
     return DEFAULT_PROFILE if release >= (5, 17) else "hf-4.57-hopper"

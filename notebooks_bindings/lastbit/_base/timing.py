@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 Call = Callable[[], object]
 
@@ -72,15 +71,6 @@ def peak_bytes(call: Call) -> int:
     before = torch.cuda.memory_allocated()
     call()
     return int(torch.cuda.max_memory_allocated() - before)
-
-
-def bare_solve(l: Any) -> Call:
-    """Eager's inverse with I + L made beforehand, so that only the solve is timed."""
-    import torch
-
-    identity = torch.eye(l.shape[-1], device=l.device).expand_as(l)
-    system = identity + l.tril(-1)
-    return lambda: torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
 
 
 def duration(microseconds: float) -> str:

@@ -13,12 +13,12 @@ import safetensors.numpy
 
 from lastbit._base.arrays import Array, is_tensor, to_numpy
 from lastbit._base.files import replacing
+from lastbit._ops.registry import SPECS
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 FORMAT = "lastbit-case"
 VERSION = 1
-OPS = ("rope", "rope_tables", "gated_delta_rule", "tri_inverse", "causal_conv1d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +86,8 @@ def check_format(path: Path, header: Mapping[str, Any], name: str, newest: int) 
 
 
 def write(path: PathLike, case: Case) -> Path:
-    if case.op not in OPS:
-        raise ValueError(f"op: got {case.op!r}, wanted one of {', '.join(OPS)}")
+    if case.op not in SPECS:
+        raise ValueError(f"op: got {case.op!r}, wanted one of {', '.join(SPECS)}")
     if not isinstance(case.label, str):
         raise TypeError(f"label: got {type(case.label).__name__}, wanted a string")
     tensors, options = {}, {}

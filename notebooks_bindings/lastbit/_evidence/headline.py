@@ -1,24 +1,20 @@
-"""The three ops at Qwen3.5's shapes: parity with HF eager, error against the oracle, and time."""
+"""The ops at Qwen3.5's shapes: parity with HF eager, error against the oracle, and time."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from lastbit import oracle
-from lastbit._base import machine, timing
-from lastbit._base.arrays import Array
+from lastbit._base import eager, machine, timing
 from lastbit._base.compare import compare
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for
 from lastbit._base.tabular import as_text
 from lastbit._base.timing import duration
-from lastbit._hf import eager
+from lastbit._ops.registry import MODES, SPEC_OF_MODE
 
 from . import recorded
-from .trials import Trial
+from .trials import Trial, results_in
 
 GPU_TOKENS = 8192
 CPU_TOKENS = 512
-_HEADS = 32
 
 
 @dataclass(frozen=True)
@@ -40,23 +36,8 @@ class Row:
 
 def trials(tokens: int) -> dict[tuple[str, str], Trial]:
     """By the op's name and a description of the shape."""
-    rope = {"tokens": tokens, "heads": 16, "key_heads": 4, "head_size": 256, "rotary_size": 64}
-    decode = {"batch": tokens // 128, "tokens": 1, "heads": _HEADS, "with_state": True}
-    matrices = _HEADS * tokens // 64
-    return {
-        ("RoPE", f"T{tokens}, 16/4 heads, 64 of 256"): Trial("rope", rope),
-        ("GDN prefill", f"T{tokens}, 32 heads of 128"): Trial(
-            "prefill", {"tokens": tokens, "heads": _HEADS}
-        ),
-        ("GDN decode", f"B{decode['batch']}, 32 heads of 128"): Trial("decode", decode),
-        ("inverse", f"{matrices} of 64x64"): Trial("inverse", {"count": matrices}),
-    }
-
-
-def _truth(trial: Trial, inputs: dict[str, Any]) -> Array:
-    if trial.op == "inverse":
-        return oracle.tri_inverse(**inputs)
-    return (oracle.rope if trial.op == "rope" else oracle.gated_delta_rule)(**inputs)[0]
+    rows = {name: mode.headline(tokens) for name, mode in MODES.items() if mode.headline}
+    return {(row.title, row.shape): Trial(name, row.case) for name, row in rows.items()}
 
 
 def _measure(op: str, shape: str, trial: Trial, gpu: str | None, live: bool) -> Row:
@@ -72,11 +53,8 @@ def _measure(op: str, shape: str, trial: Trial, gpu: str | None, live: bool) -> 
         (entry,) = (e for e in recorded.load(DEFAULT_PROFILE).entries if e.trial == trial)
         differing = 0 if entry.matches(results) else None
     timer = timing.on_gpu if gpu else timing.on_cpu
-    eager_call = (
-        timing.bare_solve(**inputs)
-        if with_eager and trial.op == "inverse"
-        else lambda: trial.eager(inputs)
-    )
+    eager_call = MODES[trial.op].contenders(inputs)["eager"]() if with_eager else None
+    truth = results_in(SPEC_OF_MODE[trial.op].oracle(**inputs))
     return Row(
         op=op,
         shape=shape,
@@ -84,9 +62,9 @@ def _measure(op: str, shape: str, trial: Trial, gpu: str | None, live: bool) -> 
         elements=sum(math.prod(x.shape) for x in results),
         differing=differing,
         reference="live" if live else "recorded",
-        rel_l2_error=compare(results[0], _truth(trial, inputs)).rel_l2_error,
+        rel_l2_error=compare(results[0], truth[0]).rel_l2_error,
         microseconds=timer(lambda: trial.ours(inputs), 0.1),
-        eager_microseconds=timer(eager_call, 0.1) if with_eager else None,
+        eager_microseconds=timer(eager_call, 0.1) if eager_call else None,
     )
 
 

@@ -13,12 +13,12 @@ from urllib.parse import quote
 
 import torch
 
+from lastbit._base.eager import body_of
 from lastbit._base.files import make_folder
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
-from lastbit._ops.rope.call import Recipe
+from lastbit._ops.rope.operators import Recipe
 
-from .eager import body_of
 from .patch.gdn_swap import is_rule
 from .patch.rope_swap import RopeSwap, is_rope
 from .patch.sketch import sketch_of

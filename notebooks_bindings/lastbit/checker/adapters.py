@@ -7,8 +7,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from lastbit._base import eager
 from lastbit._base.arrays import Array
-from lastbit._hf import eager
+from lastbit._ops.gdn.spec import eager_decode, eager_prefill
+from lastbit._ops.inverse.spec import eager_inverse
+from lastbit._ops.rope.spec import eager_rope
 
 from ._check import declare
 
@@ -29,7 +32,7 @@ __all__ = [
 @declare("rope", supports=("gradients", "partial_width"))
 def hf_rope(q: Array, k: Array, cos: Array, sin: Array, unsqueeze_dim: int = 1) -> Any:
     """Qwen3.5's `apply_rotary_pos_emb`."""
-    return eager.rope(q, k, cos, sin, unsqueeze_dim)
+    return eager_rope(q, k, cos, sin, unsqueeze_dim)
 
 
 @functools.cache
@@ -73,7 +76,7 @@ def hf_chunk_gated_delta_rule(
     q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any
 ) -> Any:
     """`torch_chunk_gated_delta_rule`'s eager body, with key heads expanded as in its layer."""
-    return eager.chunk_gated_delta_rule(q, k, v, g, beta, **options)
+    return eager_prefill(q, k, v, g, beta, **options)
 
 
 @declare("gated_delta_rule")
@@ -81,7 +84,7 @@ def hf_recurrent_gated_delta_rule(
     q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any
 ) -> Any:
     """Likewise `torch_recurrent_gated_delta_rule`."""
-    return eager.recurrent_gated_delta_rule(q, k, v, g, beta, **options)
+    return eager_decode(q, k, v, g, beta, **options)
 
 
 @declare(
@@ -103,7 +106,7 @@ def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any)
 @declare("tri_inverse")
 def hf_tri_inverse(l: Array) -> Array:
     """`solve_triangular(I + L, I)`, in FP32 as HF solves."""
-    return eager.tri_inverse(l)
+    return eager_inverse(l)
 
 
 @declare("tri_inverse", device="cuda", sizes=(64, 32, 16))

@@ -10,7 +10,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next as modeling
 
 import lastbit as lb
 from lastbit import _core
-from lastbit._hf import eager
+from lastbit._base import eager
 from small_models import DEVICES, HYBRIDS, build, decoded, logits, reasons, tokens, trained
 
 CHUNKED, RECURRENT = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"

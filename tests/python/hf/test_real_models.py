@@ -8,7 +8,9 @@ import transformers
 
 import lastbit as lb
 from lastbit import cases, oracle
-from lastbit._hf import eager
+from lastbit._ops.inverse.spec import eager_inverse
+from lastbit._ops.registry import MODES
+from lastbit._ops.rope.spec import eager_rope
 from small_models import DEVICES, build, tokens
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,10 +78,9 @@ def rule_cases(tmp_path_factory):
     return captured(model, ids, tmp_path_factory.mktemp("qwen"), "gated_delta_rule")
 
 
-def run_rule(module, inputs):
-    """`module` is lastbit or real HF."""
-    decoding = inputs["q"].shape[1] == 1
-    rule = module.recurrent_gated_delta_rule if decoding else module.chunk_gated_delta_rule
+def run_rule(whose, inputs):
+    """`whose` is "ours" or "eager"."""
+    rule = getattr(MODES["decode" if inputs["q"].shape[1] == 1 else "prefill"], whose)
     return rule(**inputs, output_final_state=True)
 
 
@@ -95,7 +96,7 @@ def test_rope_has_eagers_bits_in_every_layer(smollm2, tmp_path, device):
     assert len(found) == 2 * smollm2.config.num_hidden_layers
     for case in found:
         inputs = cases.to_torch(case.inputs, device)
-        lb.assert_bit_equal(lb.rope(**inputs), eager.rope(**inputs), name=case.label)
+        lb.assert_bit_equal(lb.rope(**inputs), eager_rope(**inputs), name=case.label)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -115,7 +116,7 @@ def test_a_patched_smollm2_has_the_same_logits_and_gradients(smollm2, device):
 
 def test_the_rule_is_as_accurate_as_its_dtypes_allow(rule_cases):
     for case in rule_cases:
-        out, state = run_rule(lb, case.inputs)
+        out, state = run_rule("ours", case.inputs)
         true_out, true_state = oracle.gated_delta_rule(**case.inputs, output_final_state=True)
         assert lb.compare(out, true_out).rel_l2_error < BF16_ROUNDING, case.label
         # A chunk's decays are differences of running sums of g, which lose bits as those grow.
@@ -135,9 +136,9 @@ def test_the_inverse_is_as_accurate_as_fp32_allows(rule_cases, method):
 def test_the_rule_and_the_inverse_have_eagers_bits(rule_cases):
     for case in rule_cases:
         inputs = cases.to_torch(case.inputs, "cuda")
-        expected = run_rule(eager, inputs)
-        lb.assert_bit_equal(run_rule(lb, inputs), expected, name=f"{case.label}, kernel")
-        lb.assert_bit_equal(run_rule(lb, case.inputs), expected, name=f"{case.label}, twin")
+        expected = run_rule("eager", inputs)
+        lb.assert_bit_equal(run_rule("ours", inputs), expected, name=f"{case.label}, kernel")
+        lb.assert_bit_equal(run_rule("ours", case.inputs), expected, name=f"{case.label}, twin")
     for l in l_matrices(rule_cases):
         on_gpu = torch.from_numpy(l).cuda()
-        lb.assert_bit_equal(lb.tri_inverse(on_gpu, method="torch"), eager.tri_inverse(on_gpu))
+        lb.assert_bit_equal(lb.tri_inverse(on_gpu, method="torch"), eager_inverse(on_gpu))

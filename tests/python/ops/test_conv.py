@@ -5,7 +5,7 @@ import torch
 
 import lastbit as lb
 from lastbit import cases
-from lastbit._hf import eager
+from lastbit._ops.conv.spec import eager_conv, eager_update
 
 
 def make(device="cpu", **keywords):
@@ -16,9 +16,7 @@ def make(device="cpu", **keywords):
 @pytest.mark.parametrize("activation", ["silu", None])
 def test_oracle_and_twin_against_eager_in_double(width, activation, device):
     case = make(device, width=width, dtype="float32", with_bias=True)
-    true = eager.causal_conv1d(
-        **{name: x.double() for name, x in case.items()}, activation=activation
-    )
+    true = eager_conv(**{name: x.double() for name, x in case.items()}, activation=activation)
     assert (
         lb.compare(lb.oracle.causal_conv1d(**case, activation=activation), true).rel_l2_error
         < 1e-15
@@ -51,7 +49,7 @@ def test_a_long_update_continues_from_its_state(device):
 def test_the_oracle_reads_a_state_and_leaves_it_alone():
     case = make(dtype="float32", with_state=True, tokens=2)
     true = lb.oracle.causal_conv1d(**case, precision=113)
-    assert lb.compare(eager.causal_conv1d_update(**case), true).rel_l2_error < 2e-7
+    assert lb.compare(eager_update(**case), true).rel_l2_error < 2e-7
 
 
 @pytest.mark.parametrize(

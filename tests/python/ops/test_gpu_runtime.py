@@ -6,7 +6,7 @@ import torch
 import lastbit as lb
 from lastbit import cases
 from lastbit._evidence.trials import Trial
-from lastbit._hf import eager as _eager
+from lastbit._ops.rope.spec import eager_rope
 
 pytestmark = pytest.mark.gpu
 
@@ -63,7 +63,7 @@ def test_rope_past_2_to_the_31_elements():
     q = torch.randn(1, tokens, 32, 128, dtype=torch.bfloat16, device="cuda")
     k, cos, sin = (torch.randn_like(q[:, :, 0]) for _ in range(3))
     ours = lb.rope(q, k[:, :, None], cos, sin, 2)
-    eager = _eager.rope(q, k[:, :, None], cos, sin, 2)
+    eager = eager_rope(q, k[:, :, None], cos, sin, 2)
     for a, b in zip(ours, eager, strict=True):
         assert torch.equal(a.view(torch.int16), b.view(torch.int16))
 

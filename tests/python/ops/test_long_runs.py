@@ -93,7 +93,10 @@ def test_other_threads_run_meanwhile(rule):
     thread.join()
 
 
-def test_only_a_long_run_shows_a_bar(capsys):
+def test_only_a_long_run_on_a_terminal_shows_a_bar(capsys, monkeypatch):
+    with reporting(True, "in a log", delay=0) as report:
+        assert report is None
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     oracle.tri_inverse(np.zeros((3, 3)))
     assert capsys.readouterr() == ("", "")
     with reporting(True, "the inverse", delay=0) as report:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import lastbit as lb
 from lastbit import cases
 from lastbit._base.arrays import to_numpy
-from lastbit._hf import eager
+from lastbit._ops.rope.spec import eager_rope
 
 DTYPES = ("bfloat16", "float16", "float32")
 PAIRINGS = ("half", "adjacent", "adjacent_to_half")
@@ -42,7 +42,7 @@ def with_gradients(function, case, **keywords):
 )
 def test_forward_and_backward_have_eagers_bits(pairs, tail, **keywords):
     case = make(head_size=2 * pairs + tail, rotary_size=2 * pairs, angles="lanes", **keywords)
-    lb.assert_bit_equal(with_gradients(lb.rope, case), with_gradients(eager.rope, case))
+    lb.assert_bit_equal(with_gradients(lb.rope, case), with_gradients(eager_rope, case))
 
 
 def test_the_three_roundings_of_eager_are_not_one():
@@ -138,9 +138,9 @@ def test_one_rounding_sees_a_tiny_term_beside_a_tie(device):
 @pytest.mark.parametrize("heads", [1, 7])
 def test_long_inputs_and_mixed_dtypes(heads, device):
     case = make(device, tokens=1200, heads=heads, key_heads=5, head_size=96, rotary_size=32)
-    lb.assert_bit_equal(lb.rope(**case), eager.rope(**case))
+    lb.assert_bit_equal(lb.rope(**case), eager_rope(**case))
     case["k"] = case["k"][..., :64].float()
-    lb.assert_bit_equal(lb.rope(**case), eager.rope(**case))
+    lb.assert_bit_equal(lb.rope(**case), eager_rope(**case))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_long_inputs_and_mixed_dtypes(heads, device):
 def test_strides_do_not_matter(view, device):
     case = make(device)
     case |= {name: view(case[name]) for name in ("q", "k", "cos", "sin")}
-    lb.assert_bit_equal(lb.rope(**case), eager.rope(**case))
+    lb.assert_bit_equal(lb.rope(**case), eager_rope(**case))
 
 
 def test_numpy_in_numpy_out_also_reversed_and_from_a_file(tmp_path):
@@ -182,7 +182,7 @@ def test_tables_broadcast_as_in_hf(q_shape, table_shape, unsqueeze_dim, device):
     arrays = [
         torch.randn(shape, device=device) for shape in (q_shape, q_shape, table_shape, table_shape)
     ]
-    lb.assert_bit_equal(lb.rope(*arrays, unsqueeze_dim), eager.rope(*arrays, unsqueeze_dim))
+    lb.assert_bit_equal(lb.rope(*arrays, unsqueeze_dim), eager_rope(*arrays, unsqueeze_dim))
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
@@ -195,7 +195,7 @@ def test_positions_gather_the_tables(index_dtype, device):
     gathered = {name: table[positions] for name, table in tables.items()}
     lb.assert_bit_equal(
         with_gradients(lb.rope, case | tables, positions=positions),
-        with_gradients(eager.rope, case | gathered),
+        with_gradients(eager_rope, case | gathered),
     )
 
 
@@ -209,13 +209,13 @@ def test_in_place_on_one_fused_projection_with_gradients(device):
         whole = fused if keywords else torch.cat([q, k, fused[:, :, 6:]], 2)
         return whole, *torch.autograd.grad(whole, source, source.detach())
 
-    lb.assert_bit_equal(run(lb.rope, inplace=True), run(eager.rope))
+    lb.assert_bit_equal(run(lb.rope, inplace=True), run(eager_rope))
 
 
 def test_a_broadcast_gradient_and_an_unused_result(device):
     case = make(device)
     grads = []
-    for function in (lb.rope, eager.rope):
+    for function in (lb.rope, eager_rope):
         q, k = (case[name].detach().requires_grad_() for name in "qk")
         function(**case | {"q": q, "k": k})[1].sum().backward()
         grads.append((q.grad, k.grad))
@@ -226,13 +226,13 @@ def test_nan_and_infinity_spread_as_in_eager(device):
     case = make(device, rotary_size=32)
     case["q"][0, 0, 0, [0, 40]] = torch.nan
     case["q"][0, 0, 1, [1, 17]] = torch.inf
-    lb.assert_bit_equal(lb.rope(**case), eager.rope(**case))
+    lb.assert_bit_equal(lb.rope(**case), eager_rope(**case))
 
 
 @pytest.mark.parametrize("empty", ["batch", "tokens", "heads", "key_heads", "rotary_size"])
 def test_empty_inputs(empty, device):
     case = make(device, **{empty: 0})
-    lb.assert_bit_equal(lb.rope(**case), eager.rope(**case))
+    lb.assert_bit_equal(lb.rope(**case), eager_rope(**case))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`lastbit bench` without a GPU, on its own rows cut down to a few tokens."""
 
 import json
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,17 +8,17 @@ import pytest
 import lastbit as lb
 from lastbit import _cli
 from lastbit._base import machine, timing
-from lastbit._cli.bench import workloads
+from lastbit._cli.bench import command
+from lastbit._evidence.trials import Trial
+from lastbit._ops.gdn import oracle, spec
 
-ROWS = list(workloads.workloads())
+ROWS = [row for _, row in command.workloads()]
 
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
-    def shortened(row):
-        return replace(row, trial=replace(row.trial, case=row.trial.case | {"tokens": 4}))
-
-    monkeypatch.setattr(workloads, "workloads", lambda: map(shortened, ROWS))
+    rows = [(op, row._replace(case=row.case | {"tokens": 4})) for op, row in command.workloads()]
+    monkeypatch.setattr(command, "workloads", lambda: rows)
     monkeypatch.setattr(machine, "gpu_name", lambda: None)
     monkeypatch.setattr(timing, "on_cpu", partial(timing.on_cpu, seconds=0))
 
@@ -46,8 +45,9 @@ def test_the_cpu_rows_run_and_the_gpu_rows_are_listed(tmp_path, capsys):
 
 
 def test_the_oracles_peer_computes_the_same_thing():
-    row = next(row for row in workloads.workloads() if "oracle" in row.name)
-    ours, theirs = (prepare()() for prepare in row.contenders(row.trial.inputs("cpu")).values())
+    op, row = next(x for x in command.workloads() if "oracle" in x[1].name)
+    inputs = Trial(op, row.case).inputs("cpu")
+    ours, theirs = (prepare()() for prepare in row.contenders(inputs).values())
     assert all(lb.compare(*pair).rel_l2_error < 1e-14 for pair in zip(ours, theirs, strict=True))
 
 
@@ -64,9 +64,9 @@ def test_a_run_that_measured_nothing_fails(tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "error", "code", "expected"),
     [
-        (workloads, "_token_loop", ModuleNotFoundError("peer"), 0, ["ok", "missing"]),
-        (workloads, "_token_loop", OSError("broken\nat length"), 0, ["ok", "OSError: broken"]),
-        (lb.oracle, "gated_delta_rule", OSError("broken"), 1, ["OSError: broken", "ok"]),
+        (spec, "_token_loop", ModuleNotFoundError("peer"), 0, ["ok", "missing"]),
+        (spec, "_token_loop", OSError("broken\nat length"), 0, ["ok", "OSError: broken"]),
+        (oracle, "gated_delta_rule", OSError("broken"), 1, ["OSError: broken", "ok"]),
     ],
 )
 def test_only_lastbits_own_failure_fails_a_run(

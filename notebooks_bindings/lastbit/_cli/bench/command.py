@@ -6,15 +6,14 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from lastbit._base import files, machine
+from lastbit._base import eager, files, machine
 from lastbit._base.tabular import as_text
 from lastbit._base.timing import duration
-from lastbit._hf import eager
+from lastbit._ops.registry import MODES
+from lastbit._ops.spec import Benchmark
 
-if TYPE_CHECKING:
-    from .measure import Result
+from .measure import Result, measure
 
 FORMAT = {"format": "lastbit-bench", "version": 1}
 
@@ -36,7 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every number to FILE")
 
 
-def _cells(result: "Result", ours: float | None) -> dict[str, str]:
+def workloads() -> list[tuple[str, Benchmark]]:
+    """Each with the name of its mode, the GPU's first."""
+    rows = [(name, row) for name, mode in MODES.items() for row in mode.benchmarks]
+    return sorted(rows, key=lambda row: row[1].device == "cpu")
+
+
+def _cells(result: Result, ours: float | None) -> dict[str, str]:
     time, graph, shares = result.microseconds, result.graph_microseconds, result.differing_shares
     return {
         "": result.contender,
@@ -52,17 +57,11 @@ def _cells(result: "Result", ours: float | None) -> dict[str, str]:
 def run(arguments: argparse.Namespace) -> int:
     if not eager.available():
         raise ImportError("this needs torch and transformers: pip install 'lastbit[hf]'")
-    from .measure import measure
-    from .workloads import workloads
-
     gpu = machine.gpu_name()
-    chosen = [
-        w
-        for w in workloads()
-        if any(text.lower() in w.name.lower() for text in arguments.only or [""])
-    ]
+    parts = [text.lower() for text in arguments.only or [""]]
+    chosen = [(op, w) for op, w in workloads() if any(part in w.name.lower() for part in parts)]
     if not chosen:
-        names = "; ".join(workload.name for workload in workloads())
+        names = "; ".join(workload.name for _, workload in workloads())
         raise ValueError(f"--only: got {arguments.only}, wanted a part of one of: {names}")
     if arguments.json is not None:
         files.prepare_file("--json", arguments.json)
@@ -75,11 +74,11 @@ def run(arguments: argparse.Namespace) -> int:
         f"{gpu or 'No GPU'}, {os.cpu_count()} cores; " + ", ".join(map(" ".join, versions.items()))
     )
     rows, left_out, failed = [], [], False
-    for workload in chosen:
+    for op, workload in chosen:
         if workload.device == "cuda" and gpu is None:
             left_out.append(workload.name)
             continue
-        results = measure(workload, wanted)
+        results = measure(op, workload, wanted)
         failed |= results[0].status != "ok"
         print(
             f"\n{workload.name}\n{as_text([_cells(r, results[0].microseconds) for r in results])}",

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from lastbit._base import timing
 from lastbit._base.arrays import to_cpu
 from lastbit._base.compare import compare
-
-from .workloads import Workload
+from lastbit._evidence.trials import Trial, results_in
+from lastbit._ops.registry import MODES
+from lastbit._ops.spec import Benchmark
 
 
 @dataclass
@@ -26,14 +24,7 @@ class Result:
     """For each result, the share of its elements whose bits are not eager's."""
 
 
-def _results_of(call: timing.Call) -> list[Any]:
-    results = call()
-    return [
-        to_cpu(x) for x in (results if isinstance(results, tuple) else [results]) if x is not None
-    ]
-
-
-def _time(workload: Workload, call: timing.Call, result: Result) -> None:
+def _time(workload: Benchmark, call: timing.Call, result: Result) -> None:
     if workload.device == "cpu":
         result.microseconds = timing.on_cpu(call)
         return
@@ -43,18 +34,23 @@ def _time(workload: Workload, call: timing.Call, result: Result) -> None:
     result.graph_microseconds = timer(timing.as_graph(call))
 
 
-def measure(workload: Workload, wanted: Callable[[str], bool]) -> list[Result]:
+def measure(op: str, workload: Benchmark, wanted: Callable[[str], bool]) -> list[Result]:
+    import torch
+
     on_gpu = workload.device == "cuda"
     results = {}
     reference = None
     # A graph cannot be captured on the default stream, and a backward pass follows its forward's.
     with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else nullcontext():
-        contenders = workload.contenders(workload.trial.inputs(workload.device))
+        inputs = Trial(op, workload.case).inputs(workload.device)
+        contenders = (workload.contenders or MODES[op].contenders)(inputs)
+        if not on_gpu and not workload.contenders:  # the peers are GPU kernels
+            contenders = {name: contenders[name] for name in ("lastbit", "eager")}
         for name in sorted(filter(wanted, contenders), key=lambda name: name != "eager"):
             result = results[name] = Result(name)
             try:
                 call = contenders[name]()
-                values = _results_of(call)
+                values = [to_cpu(x) for x in results_in(call())]
                 if name == "eager" and on_gpu:  # on a CPU, eager is another arithmetic
                     reference = values
                 elif reference and values:

@@ -14,7 +14,7 @@ import torch
 
 from lastbit._base.arrays import Array
 from lastbit._base.compare import compare
-from lastbit._ops.rope.call import Recipe
+from lastbit._ops.rope.operators import Recipe
 
 from . import forms, rotation
 from .rotation import Plan
@@ -113,7 +113,8 @@ def _forward(plan: Plan, probe: Probe) -> tuple[Array, ...]:
 
 
 def _backward(plan: Plan, probe: Probe) -> Any:
-    results = _as_tuple(plan.apply(probe.tensors, rotation.with_autograd(plan.text())))
+    rotate = rotation.through_torch(plan.text(), plan.unsqueeze_dim)
+    results = _as_tuple(plan.apply(probe.tensors, rotate))
     return _gradients(probe.tensors, results, probe.result_grads)
 
 

@@ -10,9 +10,11 @@ import torch
 from lastbit import _core, cases
 from lastbit._base.arrays import Array
 from lastbit._base.compare import compare
+from lastbit._base.eager import wrappers
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for
-from lastbit._hf.eager import wrappers
-from lastbit._torch.library import both, gdn_results, operator
+from lastbit._ops.gdn.call import GdnInputs, GdnOptions, results_like
+from lastbit._torch import library
+from lastbit._torch.operator import Operator
 
 from .swap import (
     SWAPS,
@@ -31,6 +33,9 @@ _RULES = {
     "torch_recurrent_gated_delta_rule": "recurrent",
 }
 _KERNELS = {"chunked": "chunk_gated_delta_rule", "recurrent": "recurrent_gated_delta_rule"}
+_HF_NAMES = {"q": "query", "k": "key", "v": "value"} | {
+    x: x for x in ("g", "beta", "initial_state")
+}
 # Batch, key heads and tokens, on both sides of the sizes at which eager changes its orders.
 _TEST_SHAPES = {"chunked": ((1, 2, 70), (2, 6, 150)), "recurrent": ((1, 2, 1), (2, 6, 3))}
 _CLOSE = 0.01
@@ -49,10 +54,13 @@ class Call(NamedTuple):
     value: Array
     g: Array
     beta: Array
-    initial_state: Array = None
+    initial_state: Array | None = None
     output_final_state: bool = False
     use_qk_l2norm_in_kernel: bool = False
     chunk_size: int = 64
+
+    def inputs(self) -> GdnInputs:
+        return GdnInputs(self.query, self.key, self.value, self.g, self.beta, self.initial_state)
 
 
 def is_rule(name: str) -> bool:
@@ -101,7 +109,7 @@ class GdnSwap(Swap):
         call = Call(**given)
         if not torch.compiler.is_compiling():
             return self.serve(call)
-        out, state = _operator(self.token, *call)
+        out, state = library.call(_RULE, call, self.token)
         return out, state if call.output_final_state else None
 
     def _refusal(self, given: dict[str, Any]) -> str:
@@ -135,9 +143,9 @@ class GdnSwap(Swap):
     def _eager(self, call: Call) -> Any:
         return self.body(**{k: x for k, x in call._asdict().items() if k in self.parameters})
 
-    def _arguments(self, call: Call) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        options = (call.use_qk_l2norm_in_kernel, None, call.chunk_size, self.profile)
-        return (*call[:6], None, None), options
+    def _arguments(self, call: Call) -> tuple[GdnInputs, GdnOptions]:
+        options = GdnOptions(call.use_qk_l2norm_in_kernel, None, call.chunk_size, self.profile)
+        return call.inputs(), options
 
     def _kernel(self, call: Call) -> tuple[Array, Array]:
         kernel = getattr(_core, _KERNELS[self.rule])
@@ -161,7 +169,7 @@ class GdnSwap(Swap):
             blas = torch.backends.cuda.preferred_blas_library()
             settings = (blas, torch.are_deterministic_algorithms_enabled())
         group = call.value.shape[2] // q.shape[2]
-        dtypes = [None if x is None else x.dtype for x in call[:6]]
+        dtypes = [None if x is None else x.dtype for x in call.inputs()]
         sizes = (q.shape[3], call.value.shape[3], group)
         autocast = autocast_dtype(q)
         kind = (q.device, autocast, call.use_qk_l2norm_in_kernel, *sizes, *dtypes, *settings)
@@ -181,12 +189,12 @@ class GdnSwap(Swap):
                 with_state=True,
                 l2norm=like.use_qk_l2norm_in_kernel,
             )
-            arrays = [case[name] for name in ("q", "k", "v", "g", "beta", "initial_state")]
-            tensors = [
-                None if x is None else torch.from_numpy(array).to(x.device, x.dtype)
-                for array, x in zip(arrays, like[:6], strict=True)
-            ]
-            call = Call._make((*tensors, True, *like[7:]))
+            tensors = {
+                hf_name: torch.from_numpy(case[name]).to(x.device, x.dtype)
+                for name, hf_name in _HF_NAMES.items()
+                if (x := getattr(like, hf_name)) is not None
+            }
+            call = like._replace(output_final_state=True, **tensors)
             results = zip(
                 self.launch(self._kernel, call, count=False), self._eager(call), strict=True
             )
@@ -198,22 +206,14 @@ class GdnSwap(Swap):
                     raise StaysEager(f"the self-test's {name} differs from eager's: {comparison}")
 
 
-def _run(token: str, *fields: Any) -> tuple[Array, Array]:
+def _run(call: Call, token: str) -> tuple[Array, Array | None]:
     """The envelope depends on sizes that a graph may not know, so it is checked at run time."""
-    out, state = SWAPS[token].serve(Call(*fields))
-    return both(out.contiguous(), None if state is None else state.contiguous())
+    out, state = SWAPS[token].serve(call)
+    return out.contiguous(), None if state is None else state.contiguous()
 
 
-def _shapes(token: str, *fields: Any) -> tuple[Array, Array]:
-    call = Call(*fields)
-    return gdn_results(call.query, call.value, call.query.shape[0], call.output_final_state)
-
-
-_operator = operator(
+_RULE = Operator(
     "patched_gated_delta_rule",
-    "(str swap, Tensor query, Tensor key, Tensor value, Tensor g, Tensor beta, "
-    "Tensor? initial_state, bool output_final_state, bool l2norm, int chunk_size) "
-    "-> (Tensor, Tensor)",
     _run,
-    _shapes,
+    lambda call, _: results_like(call.inputs(), call.output_final_state),
 )

@@ -92,7 +92,10 @@ class RopeSwap(Swap):
         else:
             autocast = autocast_dtype(next(iter(tensors.values())))
             if found := _traced_plan(self.token, sketch_of(tensors, others), autocast):
-                return Plan(*found[0]).apply(tensors, rotation.as_operator(found[1], self.token))
+                fields, text = found
+                plan = Plan(*fields)
+                rotate = rotation.through_torch(text, plan.unsqueeze_dim, self.token)
+                return plan.apply(tensors, rotate)
         return self.body(**given)
 
     def _learn(
@@ -103,7 +106,7 @@ class RopeSwap(Swap):
         autocast = autocast_dtype(next(iter(tensors.values())))
         plan = self.plan_for(sketch_of(tensors, others), autocast)
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values()):
-            rotate = rotation.with_autograd(plan.text(), self.token)
+            rotate = rotation.through_torch(plan.text(), plan.unsqueeze_dim, self.token)
         else:
             rotate = rotation.directly(plan, self.token)
         if len(self.by_shape) >= _MOST_SHAPES:

@@ -5,16 +5,15 @@ Strides matter because torch picks the order of a later sum or matmul from them.
 
 import ast
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from lastbit import _core
-from lastbit._base.arrays import Array
-from lastbit._ops.rope.call import Recipe
-from lastbit._torch.library import both, operator, rope_dtype
+from lastbit._base.arrays import Array, empty_like
+from lastbit._ops.rope.operators import TABLES, Pair, Recipe, RopeInputs, gradients, result_dtype
+from lastbit._torch import dispatch
+from lastbit._torch.operator import Derivative, Operator
 
 from .forms import FORMS, NEEDS, ROLES, Rotate
 from .sketch import Order, empty_in
@@ -49,7 +48,7 @@ class Plan(NamedTuple):
         return FORMS[self.form](turn, *[by_role[role] for role in NEEDS[self.form]])
 
     def literals(self) -> tuple[Any, ...]:
-        return *self[:4], tuple(self.recipe), *self[5:]
+        return tuple(self._replace(recipe=tuple(self.recipe)))  # type: ignore[arg-type]
 
     def text(self) -> str:
         """The form in which an operator can receive it."""
@@ -62,108 +61,75 @@ def _plan_in(text: str) -> Plan:
     return plan._replace(recipe=Recipe(*plan.recipe))
 
 
-def _empty(x: Array, dtype: Any, order: Order | None) -> Array:
+def _empty(x: Array | None, dtype: str | None, order: Order | None) -> Array:
     if x is None:
         return None
     if order is None:
-        return torch.empty_like(x, dtype=dtype)
-    return empty_in(order, x.shape, dtype, x.device)
+        return empty_like(x, dtype)
+    return empty_in(order, x.shape, getattr(torch, dtype) if dtype else x.dtype, x.device)
 
 
-def _results(plan: Plan, q: Array, k: Array, cos: Array) -> tuple[Array, Array]:
-    new_q = _empty(q, rope_dtype(q, cos, plan.recipe), plan.orders[0])
-    return new_q, None if k is None else _empty(k, rope_dtype(k, cos, plan.recipe), plan.orders[1])
+def _results(inputs: RopeInputs, plan: Plan) -> Pair:
+    q, k = inputs.q, inputs.k
+    new_q = _empty(q, result_dtype(q, inputs.cos, plan.recipe), plan.orders[0])
+    if k is None:
+        return new_q, None
+    return new_q, _empty(k, result_dtype(k, inputs.cos, plan.recipe), plan.orders[1])
 
 
-def _gradients(plan: Plan, q: Array, k: Array, q_dtype: Any, k_dtype: Any) -> tuple[Array, Array]:
-    return _empty(q, q_dtype, plan.grad_orders[0]), _empty(k, k_dtype, plan.grad_orders[1])
-
-
-def _turn(
-    token: str, plan: Plan, q: Array, k: Array, cos: Array, sin: Array
-) -> tuple[Array, Array]:
-    results = _results(plan, q, k, cos)
-    arguments = ((q, k, cos, sin, None, plan.unsqueeze_dim), plan.recipe, False, results)
+def _turn(inputs: RopeInputs, plan: Plan, token: str) -> Pair:
+    results = _results(inputs, plan)
     if token:
-        SWAPS[token].launch(_core.rope_into, *arguments)
+        SWAPS[token].launch(_core.rope_into, inputs, plan.recipe, False, results)
     else:
-        _core.rope_into(*arguments)
+        _core.rope_into(inputs, plan.recipe, False, results)
     return results
 
 
-def _turn_back(text: str, q: Array, k: Array, cos: Array, sin: Array, *dtypes: Any) -> Any:
-    plan = _plan_in(text)
-    results = _gradients(plan, q, k, *dtypes)
-    _core.rope_into((q, k, cos, sin, None, plan.unsqueeze_dim), plan.recipe, True, results)
+def _run(inputs: RopeInputs, text: str, token: str) -> Pair:
+    return _turn(inputs, _plan_in(text), token)
+
+
+def _shapes_back(grads: RopeInputs, text: str, q_dtype: str | None, k_dtype: str | None) -> Pair:
+    q_order, k_order = _plan_in(text).grad_orders
+    return _empty(grads.q, q_dtype, q_order), _empty(grads.k, k_dtype, k_order)
+
+
+def _run_back(grads: RopeInputs, text: str, q_dtype: str | None, k_dtype: str | None) -> Pair:
+    results = _shapes_back(grads, text, q_dtype, k_dtype)
+    _core.rope_into(grads, _plan_in(text).recipe, True, results)
     return results
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Array, Array]) -> None:
-    _, ctx.plan, q, k, cos, sin = inputs
-    ctx.save_for_backward(cos, sin)
-    ctx.dtypes = (q.dtype, None if k is None else k.dtype)
-    ctx.set_materialize_grads(False)
-    results = zip(output, ctx.needs_input_grad[2:4], strict=True)
-    ctx.mark_non_differentiable(*[y for y, needed in results if y is not None and not needed])
-
-
-def _differentiate(
-    turn_back: Callable[..., Any], ctx: Any, grad_q: Array, grad_k: Array
-) -> tuple[Array, ...]:
-    tables, (q_dtype, k_dtype) = ctx.saved_tensors, ctx.dtypes
-    if grad_q is not None:
-        grad_q, new_k = turn_back(ctx.plan, grad_q, grad_k, *tables, q_dtype, k_dtype)
-        grad_k = None if grad_k is None else new_k
-    elif grad_k is not None:
-        plan = _plan_in(ctx.plan)
+def _backward(
+    grads: tuple[Array | None, ...], inputs: RopeInputs, text: str, token: str
+) -> dict[str, Array | None]:
+    if grads[0] is None:  # k's gradient goes in q's place
+        plan = _plan_in(text)
         text = plan._replace(grad_orders=plan.grad_orders[::-1]).text()
-        grad_k = turn_back(text, grad_k, None, *tables, k_dtype, None)[0]
-    return None, None, grad_q, grad_k, None, None
+    return gradients(_TURN_BACK, grads, inputs, text)
 
 
-class _Turn(torch.autograd.Function):  # type: ignore[misc]
-    """Does what the operators below do, with much less overhead."""
-
-    @staticmethod
-    def forward(ctx: Any, token: str, text: str, *tensors: Array) -> tuple[Array, Array]:
-        results = _turn(token, _plan_in(text), *tensors)
-        _save(ctx, (token, text, *tensors), results)
-        return results
-
-    backward = staticmethod(once_differentiable(functools.partial(_differentiate, _turn_back)))
-
-
-_TENSORS = "Tensor q, Tensor? k, Tensor cos, Tensor sin"
-_forward = operator(
+_TURN_BACK = Operator("patched_rope_backward", _run_back, _shapes_back)
+_TURN = Operator(
     "patched_rope",
-    f"(str swap, str plan, {_TENSORS}) -> (Tensor, Tensor)",
-    lambda token, text, *tensors: both(*_turn(token, _plan_in(text), *tensors)),
-    lambda token, text, q, k, cos, sin: both(*_results(_plan_in(text), q, k, cos)),
+    _run,
+    lambda inputs, text, _: _results(inputs, _plan_in(text)),
+    derivative=Derivative((("q",), ("k",)), TABLES, _backward),
 )
-_backward = operator(
-    "patched_rope_backward",
-    f"(str plan, {_TENSORS}, ScalarType q_dtype, ScalarType? k_dtype) -> (Tensor, Tensor)",
-    lambda *args: both(*_turn_back(*args)),
-    lambda text, q, k, cos, sin, *dtypes: both(*_gradients(_plan_in(text), q, k, *dtypes)),
-)
-_forward.register_autograd(functools.partial(_differentiate, _backward), setup_context=_save)
 
 
 def directly(plan: Plan, token: str = "") -> Rotate:
-    """A rotation that autograd does not see. The swap with this token counts it."""
-    return functools.partial(_turn, token, plan)
+    """A rotation that torch does not see. The swap with this token counts it."""
+    axis = plan.unsqueeze_dim
+    return lambda q, k, cos, sin: _turn(RopeInputs(q, k, cos, sin, None, axis), plan, token)
 
 
-def with_autograd(text: str, token: str = "") -> Rotate:
-    """The same with gradients, from `Plan.text`."""
-    return functools.partial(_Turn.apply, token, text)
-
-
-def as_operator(text: str, token: str) -> Rotate:
-    """The same for torch.compile."""
+def through_torch(text: str, axis: int, token: str = "") -> Rotate:
+    """The same for autograd and torch.compile, from a plan's text and its `unsqueeze_dim`."""
 
     def rotate(q: Array, k: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
-        q, new_k = _forward(token, text, q, k, cos, sin)
-        return q, None if k is None else new_k
+        new_q, new_k = dispatch.call(_TURN, RopeInputs(q, k, cos, sin, None, axis), text, token)
+        return new_q, None if k is None else new_k
 
     return rotate

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 
 from lastbit._base.arrays import Array
-from lastbit._hf.eager import body_of
+from lastbit._base.eager import body_of
+from lastbit._torch import state
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -72,11 +73,11 @@ def _exporting() -> bool:
 
 def mode_obstacle() -> str:
     """Why no kernel can run behind torch's back just now; empty if one can."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if state.transforming():
         return "a torch.func transform or forward-mode autograd is active"
     if torch.compiler.is_compiling():
         return "an exported program has to run without this patch" if _exporting() else ""
-    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+    if state.watching():
         return "a tracer or a dispatch mode is watching torch's operators"
     return ""
 
@@ -137,7 +138,7 @@ class Swap:
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if self.retired or len(args) > len(self.parameters):
             return self.current(*args, **keywords)
-        return self.call(dict(zip(self.parameters, args, strict=False), **keywords))
+        return self.call({self.parameters[i]: x for i, x in enumerate(args)} | keywords)
 
     def call(self, given: dict[str, Any]) -> Any:
         raise NotImplementedError

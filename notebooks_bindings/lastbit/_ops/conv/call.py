@@ -1,19 +1,31 @@
 """The causal depthwise convolution that feeds the gated delta rule, with eager's bits."""
 
+from typing import NamedTuple
+
 from lastbit import _core
-from lastbit._base.arrays import Array
-from lastbit._base.profiles import warn_once
-from lastbit._torch import gradients
+from lastbit._base.arrays import Array, empty_like
+from lastbit._base.profiles import warn_of_gap
+from lastbit._torch import dispatch
+from lastbit._torch.operator import Operator
 
-_NAMES = ("x", "weight", "bias", "state")
+
+class ConvInputs(NamedTuple):
+    x: Array
+    weight: Array
+    bias: Array | None
+    state: Array | None
+    activation: str | None
 
 
-def convolve(*inputs: Array) -> Array:
-    """Takes x, weight, bias, state and activation."""
+def _run(inputs: ConvInputs) -> Array:
     out, gap = _core.causal_conv1d(inputs)
     if gap:
-        warn_once("causal_conv1d", gap, stacklevel=3)
+        warn_of_gap("causal_conv1d", gap)
     return out
+
+
+PREFILL = Operator("causal_conv1d", _run, lambda inputs: empty_like(inputs.x))
+UPDATE = Operator("causal_conv1d_update", _run, PREFILL.shapes, writes=("state",))
 
 
 def causal_conv1d(
@@ -27,12 +39,7 @@ def causal_conv1d(
         bias: [C]. With one, the result is as accurate, but eager's bits are not promised.
         activation: "silu" or None.
     """
-    gradients.refuse("causal_conv1d", _NAMES, (x, weight, bias))
-    if gradients.compiling(x):
-        from lastbit._torch import library as _torch_ops
-
-        return _torch_ops.causal_conv1d(x, weight, bias, activation)
-    return convolve(x, weight, bias, None, activation)
+    return dispatch.call(PREFILL, ConvInputs(x, weight, bias, None, activation))
 
 
 def causal_conv1d_update(
@@ -49,11 +56,4 @@ def causal_conv1d_update(
     """
     if state is None:
         raise TypeError("state: got None, wanted an array [B, C, L] of the last inputs")
-    gradients.refuse("causal_conv1d_update", _NAMES, (x, weight, bias, state))
-    if gradients.compiling(x):
-        from lastbit._torch import library as _torch_ops
-
-        return _torch_ops.causal_conv1d_update(x, weight, bias, state, activation)
-    out = convolve(x, weight, bias, state, activation)
-    gradients.mark_written(state)
-    return out
+    return dispatch.call(UPDATE, ConvInputs(x, weight, bias, state, activation))

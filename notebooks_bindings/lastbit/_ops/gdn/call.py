@@ -1,52 +1,83 @@
 """The gated delta rule with eager's bits."""
 
-from typing import Any
+from typing import NamedTuple
 
 from lastbit import _core
-from lastbit._base.arrays import Array, indices
-from lastbit._base.profiles import DEFAULT_PROFILE, warn_once
-from lastbit._torch import gradients
+from lastbit._base.arrays import Array, empty_like, indices
+from lastbit._base.profiles import DEFAULT_PROFILE, warn_of_gap
+from lastbit._torch import dispatch
+from lastbit._torch.operator import Operator
 
-_NAMES = ("q", "k", "v", "g", "beta", "initial_state")
+
+class GdnInputs(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    g: Array
+    beta: Array
+    initial_state: Array | None = None
+    cu_seqlens: Array | None = None
+    state_indices: Array | None = None
 
 
-def launch(
-    rule: str,
-    inputs: tuple[Array, ...],
-    options: tuple[Any, ...],
-    output_final_state: bool,
-    inplace_state: bool,
-) -> tuple[Array, Array]:
-    out, state, gap = getattr(_core, rule)(inputs, options, output_final_state, inplace_state)
-    if inplace_state:
-        gradients.mark_written(state)
-    if gap:
-        warn_once(f"{rule} at K={inputs[0].shape[-1]}, V={out.shape[-1]}", gap, stacklevel=4)
-    return out, state
+class GdnOptions(NamedTuple):
+    use_qk_l2norm_in_kernel: bool = False
+    scale: float | None = None
+    chunk_size: int = 64
+    profile: str = DEFAULT_PROFILE
 
 
 def _run(
-    rule: str,
-    arrays: tuple[Array, ...],
-    cu_seqlens: Array,
-    state_indices: Array,
-    options: tuple[Any, ...],
-    output_final_state: bool,
-    inplace_state: bool,
-) -> tuple[Array, Array]:
-    gradients.refuse(rule, _NAMES, arrays)
-    q = arrays[0]
-    if gradients.compiling(q):
-        from lastbit._torch import library as _torch_ops
+    inputs: GdnInputs, options: GdnOptions, rule: str, with_state: bool, in_place: bool
+) -> tuple[Array, Array | None]:
+    out, state, gap = getattr(_core, rule)(inputs, options, with_state, in_place)
+    if gap:
+        warn_of_gap(f"{rule} at K={inputs.q.shape[-1]}, V={out.shape[-1]}", gap)
+    return out, None if in_place else state
 
-        inputs = (*arrays, cu_seqlens, state_indices)
-        return _torch_ops.gated_delta_rule(rule, inputs, options, output_final_state, inplace_state)
-    if cu_seqlens is not None:
-        cu_seqlens = indices(q, cu_seqlens, "cu_seqlens")
-    if state_indices is not None:
-        state_indices = indices(q, state_indices, "state_indices")
-    inputs = (*arrays, cu_seqlens, state_indices)
-    return launch(rule, inputs, options, output_final_state, inplace_state)
+
+def results_like(inputs: GdnInputs, with_state: bool) -> tuple[Array, Array | None]:
+    q, v, offsets = inputs.q, inputs.v, inputs.cu_seqlens
+    sequences = q.shape[0] if offsets is None else offsets.shape[0] - 1
+    state_shape = (sequences, v.shape[-2], q.shape[-1], v.shape[-1])
+    return empty_like(q, None, v.shape), empty_like(
+        q, "float32", state_shape
+    ) if with_state else None
+
+
+RULE = Operator(
+    "gated_delta_rule",
+    _run,
+    lambda inputs, _, rule, with_state, in_place: results_like(inputs, with_state),
+)
+RULE_IN_PLACE = Operator(
+    "gated_delta_rule_", _run, lambda inputs, *_: results_like(inputs, False), ("initial_state",)
+)
+
+
+def _call(
+    rule: str, inputs: GdnInputs, options: GdnOptions, with_state: bool, in_place: bool
+) -> tuple[Array, Array]:
+    if inputs.cu_seqlens is not None or inputs.state_indices is not None:
+        offsets = indices(inputs.q, inputs.cu_seqlens, "cu_seqlens")
+        slots = indices(inputs.q, inputs.state_indices, "state_indices")
+        inputs = GdnInputs(
+            inputs.q,
+            inputs.k,
+            inputs.v,
+            inputs.g,
+            inputs.beta,
+            inputs.initial_state,
+            offsets,
+            slots,
+        )
+    if not in_place:
+        out, state = dispatch.call(RULE, inputs, options, rule, with_state, in_place)
+        return out, state if with_state else None
+    if inputs.initial_state is None:
+        raise TypeError("initial_state: got None, wanted an array with inplace_state=True")
+    out, _ = dispatch.call(RULE_IN_PLACE, inputs, options, rule, with_state, in_place)
+    return out, inputs.initial_state
 
 
 def chunk_gated_delta_rule(
@@ -85,15 +116,9 @@ def chunk_gated_delta_rule(
     Returns:
         The output [B, T, Hv, V] in q's dtype, and the FP32 final state or None.
     """
-    return _run(
-        "chunk_gated_delta_rule",
-        (q, k, v, g, beta, initial_state),
-        cu_seqlens,
-        state_indices,
-        (use_qk_l2norm_in_kernel, scale, chunk_size, profile),
-        output_final_state,
-        inplace_state,
-    )
+    inputs = GdnInputs(q, k, v, g, beta, initial_state, cu_seqlens, state_indices)
+    options = GdnOptions(use_qk_l2norm_in_kernel, scale, chunk_size, profile)
+    return _call("chunk_gated_delta_rule", inputs, options, output_final_state, inplace_state)
 
 
 def recurrent_gated_delta_rule(
@@ -116,15 +141,9 @@ def recurrent_gated_delta_rule(
 
     The arguments and results are those of `chunk_gated_delta_rule`.
     """
-    return _run(
-        "recurrent_gated_delta_rule",
-        (q, k, v, g, beta, initial_state),
-        cu_seqlens,
-        state_indices,
-        (use_qk_l2norm_in_kernel, scale, 64, profile),
-        output_final_state,
-        inplace_state,
-    )
+    inputs = GdnInputs(q, k, v, g, beta, initial_state, cu_seqlens, state_indices)
+    options = GdnOptions(use_qk_l2norm_in_kernel, scale, 64, profile)
+    return _call("recurrent_gated_delta_rule", inputs, options, output_final_state, inplace_state)
 
 
 def gated_delta_rule(
@@ -149,24 +168,17 @@ def gated_delta_rule(
     [B, H, D], one token for each sequence, if there is no `cu_seqlens` and a state (or a state
     index) for each of the B. Otherwise they are [tokens, H, D].
     """
-    arrays = (q, k, v, g, beta)
     added: int | None = None
     if getattr(q, "ndim", None) == 3:
         per_sequence = initial_state if state_indices is None else state_indices
         decoding = cu_seqlens is None and per_sequence is not None and len(per_sequence) == len(q)
         added = 1 if decoding else 0
-        for name, x, ndim in zip(_NAMES, arrays, (3, 3, 3, 2, 2), strict=False):
+        for name, x, ndim in (("k", k, 3), ("v", v, 3), ("g", g, 2), ("beta", beta, 2)):
             if getattr(x, "ndim", None) != ndim:
                 got = f"shape {list(x.shape)}" if hasattr(x, "shape") else type(x).__name__
                 raise ValueError(f"{name}: got {got}, wanted {ndim} axes beside a q of 3")
-        arrays = tuple(x[:, None] if decoding else x[None] for x in arrays)
-    out, state = _run(
-        "gated_delta_rule",
-        (*arrays, initial_state),
-        cu_seqlens,
-        state_indices,
-        (use_qk_l2norm_in_kernel, scale, 64, profile),
-        output_final_state,
-        inplace_state,
-    )
+        q, k, v, g, beta = [x[:, None] if decoding else x[None] for x in (q, k, v, g, beta)]
+    inputs = GdnInputs(q, k, v, g, beta, initial_state, cu_seqlens, state_indices)
+    options = GdnOptions(use_qk_l2norm_in_kernel, scale, 64, profile)
+    out, state = _call("gated_delta_rule", inputs, options, output_final_state, inplace_state)
     return (out if added is None else out.squeeze(added)), state

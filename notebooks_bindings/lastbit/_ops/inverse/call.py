@@ -1,16 +1,28 @@
 """The unit lower-triangular inverse."""
 
+from typing import NamedTuple
+
 from lastbit import _core
-from lastbit._base.arrays import Array, DTypeLike, dtype_name
-from lastbit._base.profiles import warn_once
-from lastbit._torch import gradients
+from lastbit._base.arrays import Array, DTypeLike, dtype_name, empty_like
+from lastbit._base.profiles import warn_of_gap
+from lastbit._torch import dispatch
+from lastbit._torch.operator import Operator
 
 
-def launch(l: Array, method: str, dtype: str | None) -> Array:
-    inverse, gap = _core.tri_inverse(l, method, dtype)
+class InverseInputs(NamedTuple):
+    l: Array
+    method: str
+    dtype: str | None
+
+
+def _run(inputs: InverseInputs) -> Array:
+    inverse, gap = _core.tri_inverse(inputs.l, inputs.method, inputs.dtype)
     if gap:
-        warn_once(f"tri_inverse at n={l.shape[-1]}", gap, stacklevel=3)
+        warn_of_gap(f"tri_inverse at n={inputs.l.shape[-1]}", gap)
     return inverse
+
+
+INVERT = Operator("tri_inverse", _run, lambda x: empty_like(x.l, x.dtype, x.l.shape))
 
 
 def tri_inverse(l: Array, *, method: str = "substitution", dtype: DTypeLike = None) -> Array:
@@ -23,10 +35,5 @@ def tri_inverse(l: Array, *, method: str = "substitution", dtype: DTypeLike = No
             invariant; torch is not.
         dtype: The result's dtype; l's by default.
     """
-    gradients.refuse("tri_inverse", ("l",), (l,))
     name = None if dtype is None else dtype_name(dtype)
-    if gradients.compiling(l):
-        from lastbit._torch import library as _torch_ops
-
-        return _torch_ops.tri_inverse(l, method, name)
-    return launch(l, method, name)
+    return dispatch.call(INVERT, InverseInputs(l, method, name))

@@ -1,23 +1,12 @@
 """Rotary position embedding with eager's bits."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from lastbit import _core
-from lastbit._base.arrays import Array, DTypeLike, dtype_name, indices, is_tensor
-from lastbit._torch import gradients
+from lastbit._base.arrays import Array, DTypeLike, dtype_name, indices
+from lastbit._torch import dispatch, state
 
-
-class Recipe(NamedTuple):
-    """The recipe keywords of `rope`, in the order of the C++ struct."""
-
-    pairing: str = "half"
-    rounding: str = "step"
-    table: str = "lane"
-    rotated: str = "front"
-    round_tables: bool = False
-    negate_sin: bool = False
-    backward: str | None = None
-    grad_zeros: str = "positive"
+from .operators import ROTATE, ROTATE_BACK, ROTATED, Recipe, RopeInputs, require_rows
 
 
 def recipe_of(keywords: dict[str, Any]) -> Recipe:
@@ -70,26 +59,42 @@ def rope(
         check_positions: Raise that ValueError on the GPU too, at the price of waiting for it.
         inplace: Overwrite q and k.
     """
-    recipe = (pairing, rounding, table, rotated, round_tables, negate_sin, backward, grad_zeros)
-    if gradients.compiling(q):
-        from lastbit._torch import library as _torch_ops
-
-        gradients.refuse("rope", ("cos", "sin"), (cos, sin))
-        inputs = (q, k, cos, sin, positions, unsqueeze_dim)
-        return _torch_ops.rope(inputs, Recipe(*recipe), check_positions, inplace)
     if positions is not None:
         positions = indices(q, positions, "positions")
-        if check_positions:
-            require_rows(positions, cos)
-    if gradients.wanted(q, k, cos, sin):
-        from .autograd import rope_with_autograd
-
-        gradients.refuse("rope", ("cos", "sin"), (cos, sin))
-        return rope_with_autograd(q, k, (cos, sin, positions, unsqueeze_dim), recipe, inplace)
-    result = _core.rope((q, k, cos, sin, positions, unsqueeze_dim), recipe, inplace)
+    inputs = RopeInputs(q, k, cos, sin, positions, unsqueeze_dim)
+    recipe = Recipe(
+        pairing, rounding, table, rotated, round_tables, negate_sin, backward, grad_zeros
+    )
     if inplace:
-        gradients.mark_written(q, k)
-    return result
+        _rotate_in_place(inputs, recipe, check_positions)
+        return q, k
+    new_q, new_k = dispatch.call(ROTATE, inputs, recipe, check_positions)
+    return new_q, None if k is None else new_k
+
+
+def _rotate_in_place(inputs: RopeInputs, recipe: Recipe, check_positions: bool) -> None:
+    given = {"q": inputs.q} if inputs.k is None else {"q": inputs.q, "k": inputs.k}
+    if state.needs_operator(inputs.q):
+        new_q, new_k = dispatch.call(ROTATE, inputs, recipe, check_positions)
+        new = {"q": new_q, "k": new_k}
+        for name, x in given.items():
+            if x.dtype != (wanted := new[name].dtype):
+                raise TypeError(f"{name}: got {x.dtype}, wanted {wanted}, the result's, in place")
+        for name, x in given.items():
+            x.copy_(new[name])
+        return
+    tracked = []
+    if state.tracked(inputs):
+        dispatch.require_differentiable(ROTATE, inputs)
+        tracked = [name for name, x in given.items() if state.tracked([x])]
+    for name in tracked:
+        state.require_overwritable(name, given[name])
+    if check_positions:
+        require_rows(inputs.positions, inputs.cos)
+    _core.rope(inputs, recipe, True)
+    state.mark_written(inputs.q, inputs.k)
+    for name in tracked:
+        dispatch.call(ROTATED, inputs._replace(q=given[name], k=None), recipe)
 
 
 def rope_backward(
@@ -108,24 +113,9 @@ def rope_backward(
     `dtype` is that of the original q and k, needed only if the tables promoted the results. The
     other keywords are `rope`'s recipe.
     """
-    arrays = (grad_q, grad_k, cos, sin)
-    gradients.refuse("rope_backward", ("grad_q", "grad_k", "cos", "sin"), arrays)
+    state.refuse_gradients(grad_q=grad_q, grad_k=grad_k)
     name = None if dtype is None else dtype_name(dtype)
-    if gradients.compiling(grad_q):
-        from lastbit._torch import library as _torch_ops
-
-        return _torch_ops.rope_backward(
-            (*arrays, positions, unsqueeze_dim), recipe_of(recipe), name
-        )
-    inputs = (*arrays, indices(grad_q, positions, "positions"), unsqueeze_dim)
-    return _core.rope_backward(inputs, recipe_of(recipe), (name, name))
-
-
-def require_rows(positions: Array, cos: Array) -> None:
-    """The CPU always checks for itself, and malformed arguments are left to the same checks."""
-    if is_tensor(positions) and positions.is_cuda and getattr(cos, "ndim", 0) == 2:
-        outside = positions[(positions < 0) | (positions >= len(cos))]
-        if len(outside):
-            raise ValueError(
-                f"positions: got {outside[0].item()}, wanted 0 to {len(cos) - 1} (the rows of cos)"
-            )
+    rows = indices(grad_q, positions, "positions")
+    grads = RopeInputs(grad_q, grad_k, cos, sin, rows, unsqueeze_dim)
+    new_q, new_k = dispatch.call(ROTATE_BACK, grads, recipe_of(recipe), name, name)
+    return new_q, None if grad_k is None else new_k

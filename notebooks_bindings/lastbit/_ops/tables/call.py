@@ -6,7 +6,7 @@ import numpy as np
 
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, dtype_name, indices, is_tensor
-from lastbit._torch import gradients
+from lastbit._torch import state
 
 from .config import read_rope_config
 from .hf_config import ConfigLike
@@ -37,7 +37,7 @@ def rope_tables(
             position plus one, which on a GPU means waiting for it.
     """
     positions = positions_of(position_ids)
-    gradients.refuse("rope_tables", ("position_ids", "inv_freq"), (positions, inv_freq))
+    state.refuse_gradients(position_ids=positions, inv_freq=inv_freq)
     parameters = read_rope_config(config, layer_type, seq_len, positions, inv_freq, layout)
     return _core.rope_tables(parameters, positions, inv_freq, dtype_name(dtype))
 

@@ -9,6 +9,7 @@ import numpy as np
 from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name, is_tensor
 from lastbit._base.profiles import DEFAULT_PROFILE, PROFILES
+from lastbit._ops.gdn.call import GdnInputs, GdnOptions
 from lastbit.checker._examination import Examination
 from lastbit.checker._op import (
     SHARED_FEATURES,
@@ -290,8 +291,9 @@ class GatedDeltaRule(Op):
         return {"rule": rule, "profile": profile}
 
     def _gap(self, case: Arrays, rule: str, profile: str) -> str:
-        inputs = (*(case[name] for name in (*_PER_TOKEN, "initial_state", "cu_seqlens")), None)
-        return _core.gdn_parity_gap(rule, inputs, (case[_FLAG], case.get("scale"), 64, profile))
+        inputs = GdnInputs(*(case[name] for name in (*_PER_TOKEN, "initial_state", "cu_seqlens")))
+        options = GdnOptions(case[_FLAG], case.get("scale"), profile=profile)
+        return _core.gdn_parity_gap(rule, inputs, options)
 
     def promises(self, trial: Trial, recipe: str) -> bool:
         plan = self._plan(trial, recipe)

@@ -1,0 +1,28 @@
+"""The oracle of the convolution."""
+
+from typing import Any
+
+from lastbit import _core
+from lastbit._base.arrays import Array, DTypeLike
+from lastbit._base.progress import Progress
+from lastbit._ops.evaluation import Settings, evaluate
+
+from .call import ConvInputs
+
+
+def causal_conv1d(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    activation: str | None = "silu",
+    *,
+    state: Array | None = None,
+    precision: int = 53,
+    dtype: DTypeLike = None,
+    estimate_error: bool = False,
+    progress: Progress = True,
+) -> Any:
+    """The output of `lastbit.causal_conv1d` or, with a `state` (left as it is), of the update."""
+    inputs = ConvInputs(x, weight, bias, state, activation)
+    settings = Settings(precision, dtype, estimate_error, progress)
+    return evaluate(_core.oracle_causal_conv1d, x, settings, inputs)

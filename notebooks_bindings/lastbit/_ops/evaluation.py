@@ -1,0 +1,44 @@
+"""What every oracle shares: its settings, and the trip to the CPU and back."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lastbit._base.arrays import Array, DTypeLike, dtype_name, on_device_of, to_cpu
+from lastbit._base.progress import Progress, reporting
+
+
+class Estimate(NamedTuple):
+    """An oracle's usual result, and FP64 arrays in the same arrangement with its own absolute error
+    before the rounding to `dtype`."""
+
+    value: Any
+    error: Any
+
+
+class Settings(NamedTuple):
+    precision: int
+    dtype: DTypeLike
+    estimate_error: bool
+    progress: Progress | None
+
+
+def on_cpu(argument: Any) -> Any:
+    """An array, or a record with its arrays, on the CPU."""
+    if hasattr(argument, "_fields"):
+        return argument._make(map(to_cpu, argument))
+    return to_cpu(argument)
+
+
+def evaluate(
+    oracle: Callable[..., tuple[tuple[Array, ...], tuple[Array, ...]]],
+    like: Array | None,
+    settings: Settings,
+    *arguments: object,
+    arrange: Callable[..., object] = lambda *results: results if len(results) > 1 else results[0],
+) -> Any:
+    """Runs one of the module's oracles, and puts the results on the device of `like`."""
+    dtype = dtype_name("float64" if settings.dtype is None else settings.dtype)
+    with reporting(settings.progress or False, oracle.__name__.replace("_", " ")) as report:
+        results = oracle(*map(on_cpu, arguments), settings._replace(dtype=dtype, progress=report))
+    value, error = (arrange(*(on_device_of(like, x) for x in arrays)) for arrays in results)
+    return Estimate(value, error) if settings.estimate_error else value

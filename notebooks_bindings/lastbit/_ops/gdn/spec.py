@@ -1,0 +1,170 @@
+"""The gated delta rule's spec."""
+
+from collections.abc import Iterator
+from functools import partial
+from random import Random
+from typing import Any
+
+from lastbit._base import eager
+from lastbit._base.arrays import Array
+from lastbit._ops.spec import (
+    DTYPES,
+    Benchmark,
+    Contenders,
+    Headline,
+    Keywords,
+    Mode,
+    Recorded,
+    Spec,
+    copying,
+    peer,
+)
+
+from . import call, cases, oracle
+
+
+def _eager(name: str, q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any) -> Any:
+    if (group := v.shape[2] // k.shape[2]) > 1:  # HF's layer expands the key heads for the rule
+        q, k = (x.repeat_interleave(group, dim=2) for x in (q, k))
+    options = {"initial_state": None, "output_final_state": False} | options
+    return eager.function(name)(q, k, v, g=g, beta=beta, **options)
+
+
+eager_prefill = partial(_eager, "torch_chunk_gated_delta_rule")
+eager_decode = partial(_eager, "torch_recurrent_gated_delta_rule")
+
+
+def _draw(rng: Random, prefill: bool) -> Keywords:
+    key_heads = rng.choice([1, 2, 3, 4, 16])
+    tokens = rng.choice([rng.randint(1, 8), rng.randint(60, 70), rng.randint(1, 700)])
+    head_sizes = (64, 96, 128, 128, 128, 192, 256)
+    case: Keywords = {
+        "batch": rng.randint(1, 3),
+        "tokens": tokens if prefill else rng.randint(1, 5),
+        "heads": max(2, key_heads * rng.choice([1, 2, 3])),
+        "key_heads": key_heads,
+        "key_size": rng.choice(head_sizes),
+        "value_size": rng.choice(head_sizes),
+        "similarity": rng.choice([0, 0, 0.5, 0.999]),
+        "decay": rng.choice([0, 1e-3, 0.05, 3, 50]),
+        "beta_range": rng.choice([(0, 1), (0.9, 1), (0, 2)]),
+        "magnitude": rng.choice([1, 1, 1, 30, 1e-6, 1e-39, 1e-44]),
+        "with_state": rng.random() < 0.6,
+    }
+    may_overflow = case["beta_range"][1] > 1 or case["similarity"] > 0
+    return case | {"l2norm": may_overflow or rng.random() < 0.5}
+
+
+def _recorded(tokens: int, hard_tokens: int) -> Iterator[Recorded]:
+    """What both rules record."""
+    for i, (keys, values) in enumerate(((64, 64), (96, 192), (128, 128), (192, 96), (256, 256))):
+        sizes = {"key_size": keys, "value_size": values, "with_state": True}
+        grouped = {"tokens": tokens, "heads": 4, "key_heads": 2, "dtype": DTYPES[i % 3]}
+        yield Recorded(grouped | sizes)
+        for dtype in ("bfloat16", "float32"):  # l2norm's sum changes order at 16 rows
+            yield Recorded({"tokens": 5, "heads": 3, "dtype": dtype, **sizes})
+            yield Recorded({"tokens": 4, "heads": 4, "dtype": dtype, **sizes})
+    for dtype in DTYPES:
+        yield Recorded({"batch": 2, "tokens": tokens, "dtype": dtype, "l2norm": False})
+    hard = {"tokens": hard_tokens, "heads": 4, "dtype": "float32", "with_state": True}
+    yield Recorded(hard | {"similarity": 0.99, "decay": 1e-4, "beta_range": [0.9, 1.0]})
+    yield Recorded(hard | {"beta_range": [0.0, 2.0]})
+    yield Recorded(hard | {"decay": 40.0})
+    # Subnormals, and zeros of both signs.
+    yield Recorded(hard | {"magnitude": 1e-39})
+    yield Recorded(hard | {"magnitude": 1e-44})
+    yield Recorded(hard | {"magnitude": 1e-44, "decay": 0.2, "tokens": 64})
+
+
+def _recorded_prefill() -> Iterator[Recorded]:
+    yield from _recorded(200, 130)
+    for tokens in (1, 63, 64, 65):
+        yield Recorded({"tokens": tokens, "dtype": "float32", "with_state": True})
+    # The solve changes order after 8 matrices, and the cumsum after 32 and after 32768.
+    for heads, chunks in ((2, 4), (3, 3), (8, 4), (11, 3)):
+        yield Recorded({"tokens": 64 * chunks, "heads": heads, "key_size": 64, "decay": 0.1})
+    for batch, heads in ((128, 256), (99, 331)):
+        case: Keywords = {"batch": batch, "heads": heads, "key_heads": 1, "tokens": 35}
+        case |= {"key_size": 64, "decay": 0.5}
+        yield Recorded(case, {"output_final_state": False}, large=True)
+
+
+def _fla(name: str, inputs: Keywords) -> Contenders:
+    return {"FLA": lambda: partial(peer("fla.ops.gated_delta_rule", name), **inputs)}
+
+
+def _decode_peers(inputs: Keywords) -> Contenders:
+    copy = partial(copying, inputs["initial_state"])
+    return _fla("fused_recurrent_gated_delta_rule", inputs) | {"copy": copy}
+
+
+def _token_loop(q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, Array]:
+    """The reference that people write for themselves: the definition, in torch, in FP64."""
+    einsum = peer("torch", "einsum")
+    q, k, v, g, beta = (x.double().transpose(0, 1) for x in (q, k, v, g, beta))
+    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    state = v.new_zeros(*k.shape[1:], v.shape[-1])
+    outputs = []
+    for t in range(len(q)):
+        state = state * g[t].exp()[..., None, None]
+        delta = (v[t] - einsum("bhk,bhkv->bhv", k[t], state)) * beta[t][..., None]
+        state = state + k[t][..., None] * delta[..., None, :]
+        outputs.append(einsum("bhk,bhkv->bhv", q[t], state) * q.shape[-1] ** -0.5)
+    return peer("torch", "stack")(outputs, 1), state
+
+
+def _oracles(inputs: Keywords) -> Contenders:
+    arrays = [inputs[name] for name in ("q", "k", "v", "g", "beta")]
+    return {
+        "lastbit": lambda: partial(oracle.gated_delta_rule, **inputs, progress=False),
+        "torch FP64 loop": lambda: partial(_token_loop, *arrays),
+    }
+
+
+def _prefill_rows() -> Iterator[Benchmark]:
+    shapes = [(1, 8192, 32), (8, 2048, 32), (1, 8192, 16), (1, 8192, 64)]
+    for batch, tokens, heads in [*shapes, (1, 128, 32), (1, 512, 32), (1, 81920, 32)]:
+        case = {"batch": batch, "tokens": tokens, "heads": heads}
+        yield Benchmark(f"prefill, B{batch} T{tokens}, {heads} heads", case)
+    case = {"tokens": 2048, "heads": 16}
+    yield Benchmark("cpu prefill twin, B1 T2048, 16 heads", case, "cpu")
+    yield Benchmark("cpu oracle, B1 T2048, 16 heads", case, "cpu", contenders=_oracles)
+
+
+def _step(batch: int) -> Keywords:
+    return {"batch": batch, "tokens": 1, "heads": 32, "with_state": True}
+
+
+_PREFILL = Mode(
+    ours=call.chunk_gated_delta_rule,
+    eager=eager_prefill,
+    draw=partial(_draw, prefill=True),
+    recorded=list(_recorded_prefill()),
+    benchmarks=list(_prefill_rows()),
+    peers=partial(_fla, "chunk_gated_delta_rule"),
+    headline=lambda n: Headline(
+        "GDN prefill", f"T{n}, 32 heads of 128", {"tokens": n, "heads": 32}
+    ),
+    options={"output_final_state": True},
+)
+_DECODE = Mode(
+    ours=call.recurrent_gated_delta_rule,
+    eager=eager_decode,
+    draw=partial(_draw, prefill=False),
+    recorded=list(_recorded(3, 20)),
+    benchmarks=[
+        *(Benchmark(f"decode, B{batch}, 32 heads", _step(batch)) for batch in (64, 256)),
+        Benchmark("decode call, B1, 32 heads", _step(1), host_bound=True),
+    ],
+    peers=_decode_peers,
+    headline=lambda n: Headline("GDN decode", f"B{n // 128}, 32 heads of 128", _step(n // 128)),
+    options={"output_final_state": True},
+)
+GDN = Spec(
+    "gated_delta_rule",
+    oracle.gated_delta_rule,
+    cases.gated_delta_rule,
+    (call.RULE, call.RULE_IN_PLACE),
+    {"prefill": _PREFILL, "decode": _DECODE},
+    has_profiles=True,
+)
