@@ -21,4 +21,8 @@ function(lastbit_use_internals target)
   # that setting apart from an Eigen that the user's program links.
   target_compile_definitions(${target} PRIVATE
     LASTBIT_HAS_CUDA=${LASTBIT_HAS_CUDA} EIGEN_DONT_VECTORIZE Eigen=LastbitEigen)
+  if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    # Boost before 1.81 does not know that libc++ has dropped std::unary_function.
+    target_compile_definitions(${target} PRIVATE BOOST_NO_CXX98_FUNCTION_BASE=)
+  endif()
 endfunction()

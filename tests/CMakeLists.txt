@@ -9,6 +9,12 @@ target_compile_definitions(lastbit_tests PRIVATE RECORDED_DIR="${CMAKE_CURRENT_S
 add_test(NAME doctest COMMAND lastbit_tests)
 add_subdirectory(release)
 
+# scripts/test-cpp compares what this prints on each platform.
+add_executable(lastbit_hashes hashes.cpp)
+lastbit_configure(lastbit_hashes)
+lastbit_use_internals(lastbit_hashes)
+target_link_libraries(lastbit_hashes PRIVATE lastbit doctest::doctest)
+
 if(LASTBIT_HAS_CUDA)
   # These need a GPU, so scripts/test-gpu runs them, not ctest.
   foreach(name sweep kernels)
