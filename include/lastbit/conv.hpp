@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "lastbit/context.hpp"
+#include "lastbit/request.hpp"
 #include "lastbit/view.hpp"
 
 namespace lastbit {
@@ -30,4 +31,11 @@ struct ConvOutputs {
 Parity causal_conv1d(const ConvInputs& inputs, const ConvOutputs& outputs,
                      const Context& context = {});
 
+namespace oracle {
+
+/// The output alone: the new state is a copy of inputs.
+void causal_conv1d(const ConvInputs& inputs, const View& out, const Request<View>& request = {},
+                   const Context& context = {});
+
+}  // namespace oracle
 }  // namespace lastbit

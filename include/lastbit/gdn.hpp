@@ -8,20 +8,15 @@
 #include <string_view>
 
 #include "lastbit/context.hpp"
+#include "lastbit/names.hpp"
+#include "lastbit/profile.hpp"
+#include "lastbit/request.hpp"
 #include "lastbit/view.hpp"
 
 namespace lastbit {
 
-/// One arithmetic. Inside its envelope a profile's bits never change.
-enum class Profile : std::int32_t {
-  hf_5_17_hopper,  ///< transformers 5.17 and later
-  hf_4_57_hopper,  ///< transformers 4.57 to 5.16; CPU only
-  invariant_1,     ///< a sequence's bits never depend on its batch mates or on packing
-};
-
-[[nodiscard]] std::string_view name_of(Profile profile);
-
 enum class Rule : std::int32_t { chunked, recurrent };
+constexpr auto names_of(Rule /*any*/) { return name_table("chunked", "recurrent"); }
 
 inline constexpr std::int64_t max_head_size = 256;
 
@@ -82,4 +77,28 @@ Parity recurrent_gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& out
 Parity gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
                         const GdnOptions& options = {}, const Context& context = {});
 
+namespace oracle {
+
+/// Token by token. Of the options it takes `l2norm` and `scale`; it takes no state pool.
+void gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
+                      const GdnOptions& options = {}, const Request<GdnOutputs>& request = {},
+                      const Context& context = {});
+
+/// Each is optional, and shaped like its input.
+struct GdnGradients {
+  View q{};
+  View k{};
+  View v{};
+  View g{};
+  View beta{};
+  View initial_state{};
+};
+
+/// `upstream` holds the gradients of the output and, optionally, of the final state.
+void gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs& upstream,
+                               const GdnGradients& gradients, const GdnOptions& options = {},
+                               const Request<GdnGradients>& request = {},
+                               const Context& context = {});
+
+}  // namespace oracle
 }  // namespace lastbit

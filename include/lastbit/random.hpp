@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "lastbit/context.hpp"
+#include "lastbit/names.hpp"
 #include "lastbit/view.hpp"
 
 namespace lastbit {
@@ -13,6 +14,7 @@ enum class Distribution : std::int32_t {
   uniform,  ///< on [0, 1)
   bell,     ///< mean 0 and variance 1: the sum of four uniform values, so within +-3.47
 };
+constexpr auto names_of(Distribution /*any*/) { return name_table("uniform", "bell"); }
 
 struct RandomFill {
   std::uint64_t seed = 0;

@@ -7,6 +7,8 @@
 #include <cstdint>
 
 #include "lastbit/context.hpp"
+#include "lastbit/names.hpp"
+#include "lastbit/request.hpp"
 #include "lastbit/view.hpp"
 
 namespace lastbit {
@@ -17,6 +19,9 @@ enum class Pairing : std::int32_t {
   adjacent,          ///< 2i and 2i + 1
   adjacent_to_half,  ///< read from 2i and 2i + 1, written to i and i + R/2 (DeepSeek)
 };
+constexpr auto names_of(Pairing /*any*/) {
+  return name_table("half", "adjacent", "adjacent_to_half");
+}
 
 /// R rounds to the result's dtype and fl to FP32, both to nearest even.
 enum class Rounding : std::int32_t {
@@ -29,6 +34,9 @@ enum class Rounding : std::int32_t {
   complex,      ///< torch's complex64 product on CUDA
   once,         ///< R(x c + z s)
 };
+constexpr auto names_of(Rounding /*any*/) {
+  return name_table("step", "wide", "addcmul", "addcmul_cos", "fma", "fma_cos", "complex", "once");
+}
 
 /// Which table entry a written lane takes.
 enum class TableLayout : std::int32_t {
@@ -36,8 +44,10 @@ enum class TableLayout : std::int32_t {
   pair,     ///< R/2 entries, one for each pair
   doubled,  ///< R/2 entries; lane j takes entry j / 2 whatever the pairing (ERNIE-Image)
 };
+constexpr auto names_of(TableLayout /*any*/) { return name_table("lane", "pair", "doubled"); }
 
 enum class Slice : std::int32_t { front, back };
+constexpr auto names_of(Slice /*any*/) { return name_table("front", "back"); }
 
 /// Autograd adds zero-filled tensors for slices, which turns a gradient of -0 into +0.
 enum class GradZeros : std::int32_t {
@@ -46,6 +56,9 @@ enum class GradZeros : std::int32_t {
   keep_rotated,  ///< only the lanes that pass through lose their -0
   keep,          ///< nothing is added
 };
+constexpr auto names_of(GradZeros /*any*/) {
+  return name_table("positive", "before_cast", "keep_rotated", "keep");
+}
 
 /// The defaults are HF's `apply_rotary_pos_emb` of Llama and Qwen3.5.
 struct RopeRecipe {
@@ -88,4 +101,15 @@ void rope(const RopeInputs& inputs, const RopeOutputs& outputs, const RopeRecipe
 void rope_backward(const RopeInputs& grads, const RopeOutputs& outputs,
                    const RopeRecipe& recipe = {}, const Context& context = {});
 
+namespace oracle {
+
+/// The recipe's roundings play no part, except `round_tables`: it defines which tables are meant.
+void rope(const RopeInputs& inputs, const RopeOutputs& outputs, const RopeRecipe& recipe = {},
+          const Request<RopeOutputs>& request = {}, const Context& context = {});
+
+void rope_backward(const RopeInputs& grads, const RopeOutputs& outputs,
+                   const RopeRecipe& recipe = {}, const Request<RopeOutputs>& request = {},
+                   const Context& context = {});
+
+}  // namespace oracle
 }  // namespace lastbit

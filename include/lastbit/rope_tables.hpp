@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "lastbit/names.hpp"
 #include "lastbit/oracle.hpp"
 #include "lastbit/rope.hpp"
 
@@ -17,6 +18,9 @@ namespace lastbit {
 
 /// HF's `rope_type`; `plain` is its "default".
 enum class RopeType : std::int32_t { plain, linear, dynamic, yarn, longrope, llama3, proportional };
+constexpr auto names_of(RopeType /*any*/) {
+  return name_table("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional");
+}
 
 /// How M-RoPE shares the pairs out between time, height and width, for sections (n0, n1, n2).
 enum class MRope : std::int32_t {
@@ -24,6 +28,7 @@ enum class MRope : std::int32_t {
   blocks,       ///< the first n0 pairs, the next n1 and the last n2
   interleaved,  ///< pair i takes axis a = i % 3 while i < 3 n_a, and otherwise time
 };
+constexpr auto names_of(MRope /*any*/) { return name_table("none", "blocks", "interleaved"); }
 
 /// Where pair i of n goes in a table's row.
 enum class TableForm : std::int32_t {
@@ -31,6 +36,7 @@ enum class TableForm : std::int32_t {
   adjacent,  ///< entries 2i and 2i + 1
   pair,      ///< entry i alone
 };
+constexpr auto names_of(TableForm /*any*/) { return name_table("half", "adjacent", "pair"); }
 
 inline constexpr std::int64_t max_rotary_width = 1024;
 

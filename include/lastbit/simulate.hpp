@@ -4,11 +4,15 @@
 #include <cstdint>
 
 #include "lastbit/gdn.hpp"
+#include "lastbit/names.hpp"
 
 namespace lastbit::simulate {
 
 /// TF32 has FP32's exponent range and FP16's 11 significant bits. All round to nearest even.
 enum class Format : std::int32_t { float32, tf32, float16, bfloat16 };
+constexpr auto names_of(Format /*any*/) {
+  return name_table("float32", "tf32", "float16", "bfloat16");
+}
 
 enum class Inverse : std::int32_t {
   solve,          ///< the profile's own way to U and W; as an inverse, torch's blocked order
@@ -17,6 +21,9 @@ enum class Inverse : std::int32_t {
   squaring,       ///< (I - L)(I + L^2)(I + L^4)..., which is unstable
   newton_schulz,  ///< X = X + X (I - (I + L) X) from X = I, ceil(log2 n) + 2 times
 };
+constexpr auto names_of(Inverse /*any*/) {
+  return name_table("solve", "substitution", "doubling", "squaring", "newton_schulz");
+}
 
 /// The defaults change nothing: they give the profile's bits.
 struct Precisions {
@@ -58,3 +65,11 @@ void tri_inverse(const View& l, const View& out, Inverse method, Format format,
                  const Context& context = {});
 
 }  // namespace lastbit::simulate
+
+namespace lastbit::oracle {
+
+/// The chunked form's stages, in double.
+void gated_delta_rule_stages(const GdnInputs& inputs, const simulate::Stages& stages,
+                             const GdnOptions& options = {}, const Context& context = {});
+
+}  // namespace lastbit::oracle

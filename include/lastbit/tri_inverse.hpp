@@ -4,6 +4,8 @@
 #include <cstdint>
 
 #include "lastbit/context.hpp"
+#include "lastbit/names.hpp"
+#include "lastbit/request.hpp"
 #include "lastbit/view.hpp"
 
 namespace lastbit {
@@ -13,6 +15,9 @@ enum class InverseMethod : std::int32_t {
   doubling,      ///< diagonal blocks of 1, 2, 4, ... joined by two products; batch invariant
   torch,         ///< the bits of torch's `solve_triangular(I + L, I)` on Hopper, at n = 64
 };
+constexpr auto names_of(InverseMethod /*any*/) {
+  return name_table("substitution", "doubling", "torch");
+}
 
 inline constexpr std::int64_t max_inverse_size = 128;
 
@@ -21,4 +26,23 @@ inline constexpr std::int64_t max_inverse_size = 128;
 Parity tri_inverse(const View& l, const View& out,
                    InverseMethod method = InverseMethod::substitution, const Context& context = {});
 
+namespace oracle {
+
+inline constexpr std::int64_t max_matrix_size = 1024;
+
+// Below, A is I plus the strictly lower part of each [n, n] matrix of l.
+
+/// out = A^-1
+void tri_inverse(const View& l, const View& out, const Request<View>& request = {},
+                 const Context& context = {});
+
+/// out = A^-1 b, for b of shape [..., n, m] with l's leading axes.
+void tri_solve(const View& l, const View& b, const View& out, const Request<View>& request = {},
+               const Context& context = {});
+
+/// out = |A| |A^-1| in the infinity norm; `out` has l's leading axes.
+void condition_number(const View& l, const View& out, const Request<View>& request = {},
+                      const Context& context = {});
+
+}  // namespace oracle
 }  // namespace lastbit

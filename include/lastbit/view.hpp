@@ -6,9 +6,14 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "lastbit/names.hpp"
+
 namespace lastbit {
 
 enum class DType : std::int32_t { bfloat16, float16, float32, float64, int32, int64 };
+constexpr auto names_of(DType /*any*/) {
+  return name_table("bfloat16", "float16", "float32", "float64", "int32", "int64");
+}
 
 [[nodiscard]] constexpr std::int64_t size_of(DType dtype) {
   if (dtype == DType::bfloat16 || dtype == DType::float16) return 2;

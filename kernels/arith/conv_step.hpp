@@ -5,7 +5,7 @@
 
 #include "kernels/arith/exp.hpp"
 #include "kernels/arith/formats.hpp"
-#include "support/problems.hpp"
+#include "support/problems/conv.hpp"
 
 namespace lastbit::arith {
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "kernels/arith/orders.hpp"
-#include "support/problems.hpp"
+#include "support/problems/gdn.hpp"
 
 namespace lastbit::arith {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/arith/formats.hpp"
-#include "support/problems.hpp"
+#include "support/problems/rope.hpp"
 
 namespace lastbit::arith {
 

@@ -1,4 +1,4 @@
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ._base.arrays import Array
 from ._ops.conv.call import ConvInputs
@@ -12,8 +12,16 @@ from ._ops.tables.oracle import AngleInputs
 # An oracle's results, and their error estimates.
 _Results: TypeAlias = tuple[tuple[Array, ...], tuple[Array, ...]]
 
+class Profile(NamedTuple):
+    name: str
+    follows: str
+    on_gpu: bool
+
 version: str
 built_with_cuda: bool
+# The names of each enum's values, and each profile by its name, the default first.
+choices: dict[str, tuple[str, ...]]
+profiles: dict[str, Profile]
 
 def cpu_instruction_set() -> str: ...
 def fill_random(out: Array, seed: int, kind: str, scale: float, shift: float, /) -> None: ...

@@ -9,7 +9,8 @@
 #include <span>
 #include <string>
 
-#include "lastbit/lastbit.hpp"
+#include "lastbit/context.hpp"
+#include "lastbit/view.hpp"
 
 namespace lastbit::python {
 

@@ -1,3 +1,4 @@
+#include "lastbit/compare.hpp"
 #include "arguments.hpp"
 
 namespace lastbit::python {

@@ -1,9 +1,18 @@
 // lastbit._core. It is private: the package's Python functions are the API.
 #include "arguments.hpp"
-#include "tables.hpp"
+#include "lastbit/random.hpp"
 #include "tiles.hpp"
 
 namespace lastbit::python {
+
+// Each is in the file of its name.
+void bind_compare(py::module_& module);
+void bind_conv(py::module_& module);
+void bind_gdn(py::module_& module);
+void bind_inverse(py::module_& module);
+void bind_rope(py::module_& module);
+void bind_tables(py::module_& module);
+
 namespace {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's signature
@@ -18,8 +27,7 @@ void translate(std::exception_ptr failure) {
 void fill(py::handle array, std::uint64_t seed, py::handle distribution, double scale,
           double shift) {
   const View view = writable(array, "out").view;
-  const RandomFill how{
-      seed, enum_of<Distribution>(distribution, "distribution", {"uniform", "bell"}), scale, shift};
+  const RandomFill how{seed, enum_of<Distribution>(distribution, "distribution"), scale, shift};
   run_on(cpu_device, array, {}, [&](const Context& context) { fill_random(view, how, context); });
 }
 
@@ -34,10 +42,14 @@ PYBIND11_MODULE(_core, module) {
   module.attr("built_with_cuda") = lastbit::built_with_cuda();
   module.def("cpu_instruction_set", &lastbit::cpu_instruction_set);
   module.def("fill_random", &fill);
-  bind_ops(module);
-  bind_oracles(module);
-  bind_simulations(module);
+  module.attr("choices") = py::dict();
+  export_choices(module, "dtype", names_of(lastbit::DType{}));
+  export_choices(module, "distribution", names_of(lastbit::Distribution{}));
   bind_compare(module);
+  bind_conv(module);
+  bind_gdn(module);
+  bind_inverse(module);
+  bind_rope(module);
   bind_tables(module);
   bind_tiles(module);
 }

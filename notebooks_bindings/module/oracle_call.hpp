@@ -2,19 +2,20 @@
 #pragma once
 
 #include "arguments.hpp"
+#include "lastbit/request.hpp"
 
 namespace lastbit::python {
 
-/// Built from (precision, dtype, estimate_error, progress). It allocates the results one by one,
+/// Allocates the results one by one,
 /// and returns them with their error estimates as two tuples.
 class OracleCall {
  public:
-  OracleCall(const py::tuple& settings, py::handle like)
-      : like_(like),
-        precision_(static_cast<int>(int_of(settings[0], "precision"))),
-        dtype_(float_dtype_of(settings[1])),
-        estimate_(flag_of(settings[2], "estimate_error")),
-        progress_(settings[3]) {}
+  OracleCall(Record settings, py::handle like)
+      : like_(py::reinterpret_borrow<py::object>(like)),
+        precision_(static_cast<int>(settings.integer("precision"))),
+        dtype_(float_dtype_of(settings["dtype"])),
+        estimate_(settings.flag("estimate_error")),
+        progress_(settings["progress"]) {}
 
   /// Adds a result, or None if it is not `wanted`.
   void add(View& value, View& error, std::span<const std::int64_t> shape, bool wanted = true) {
@@ -34,7 +35,7 @@ class OracleCall {
   }
 
  private:
-  py::handle like_;
+  py::object like_;
   int precision_;
   DType dtype_;
   bool estimate_;
@@ -42,5 +43,16 @@ class OracleCall {
   py::list values_;
   py::list errors_;
 };
+
+/// An oracle with one result; `op` takes the output, the request and the context.
+template <class Op>
+py::tuple single_result(py::handle like, std::span<const std::int64_t> shape, Record settings,
+                        const Op& op) {
+  OracleCall call(settings, like);
+  View out;
+  oracle::Request<View> request{call.precision()};
+  call.add(out, request.errors, shape);
+  return call.run([&](const Context& context) { op(out, request, context); });
+}
 
 }  // namespace lastbit::python

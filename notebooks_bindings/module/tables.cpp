@@ -1,45 +1,39 @@
-// RoPE's tables and their oracles. A config arrives as lastbit._rope_config.RopeConfig.
-#include "tables.hpp"
-
+// RoPE's tables and their oracles.
+#include "lastbit/rope_tables.hpp"
 #include "oracle_call.hpp"
+#include "rope.hpp"
 
 namespace lastbit::python {
 namespace {
 
-RopeConfig config_of(py::handle source) {
-  const auto number = [&](const char* name) { return float_of(source.attr(name), name); };
-  const auto integer = [&](const char* name) { return int_of(source.attr(name), name); };
+RopeConfig config_of(Record source) {
   const auto numbers = [&](const char* name) {
     std::vector<double> values;
-    for (const py::handle value : source.attr(name)) values.push_back(float_of(value, name));
+    for (const py::handle value : source[name]) values.push_back(float_of(value, name));
     return values;
   };
   RopeConfig config{
-      .type = enum_of<RopeType>(
-          source.attr("rope_type"), "rope_type",
-          {"default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"}),
-      .width = integer("width"),
-      .theta = number("rope_theta"),
-      .factor = number("factor"),
-      .max_position_embeddings = integer("max_position_embeddings"),
-      .original_max_position_embeddings = integer("original_max_position_embeddings"),
-      .alpha = number("alpha"),
-      .beta_fast = number("beta_fast"),
-      .beta_slow = number("beta_slow"),
-      .mscale = number("mscale"),
-      .mscale_all_dim = number("mscale_all_dim"),
-      .truncate = flag_of(source.attr("truncate"), "truncate"),
+      .type = source.choice<RopeType>("rope_type"),
+      .width = source.integer("width"),
+      .theta = source.number("rope_theta"),
+      .factor = source.number("factor"),
+      .attention_factor = source.optional_number("attention_factor"),
+      .max_position_embeddings = source.integer("max_position_embeddings"),
+      .original_max_position_embeddings = source.integer("original_max_position_embeddings"),
+      .alpha = source.number("alpha"),
+      .beta_fast = source.number("beta_fast"),
+      .beta_slow = source.number("beta_slow"),
+      .mscale = source.number("mscale"),
+      .mscale_all_dim = source.number("mscale_all_dim"),
+      .truncate = source.flag("truncate"),
       .short_factor = numbers("short_factor"),
       .long_factor = numbers("long_factor"),
-      .low_freq_factor = number("low_freq_factor"),
-      .high_freq_factor = number("high_freq_factor"),
-      .turning_pairs = integer("turning_pairs"),
-      .mrope = enum_of<MRope>(source.attr("mrope"), "mrope", {"none", "blocks", "interleaved"})};
-  if (!source.attr("attention_factor").is_none()) {
-    config.attention_factor = number("attention_factor");
-  }
-  if (!source.attr("seq_len").is_none()) config.sequence_length = integer("seq_len");
-  const py::tuple sections = source.attr("mrope_section");
+      .low_freq_factor = source.number("low_freq_factor"),
+      .high_freq_factor = source.number("high_freq_factor"),
+      .turning_pairs = source.integer("turning_pairs"),
+      .mrope = source.choice<MRope>("mrope")};
+  if (source.has("seq_len")) config.sequence_length = source.integer("seq_len");
+  const py::tuple sections = source["mrope_section"];
   for (std::size_t axis = 0; axis < config.mrope_section.size(); ++axis) {
     config.mrope_section[axis] = int_of(sections[axis], "mrope_section");
   }
@@ -51,10 +45,10 @@ RopeAngles angles_of(py::handle positions, py::handle inv_freq) {
 }
 
 struct TablesCall {
-  TablesCall(py::handle source, py::handle positions, py::handle inv_freq)
+  TablesCall(Record source, py::handle positions, py::handle inv_freq)
       : config(config_of(source)),
         angles(angles_of(positions, inv_freq)),
-        form(enum_of<TableForm>(source.attr("layout"), "layout", {"half", "adjacent", "pair"})) {
+        form(source.choice<TableForm>("layout")) {
     // Positions of the wrong rank are refused later; they only must not make a huge table first.
     const auto sizes = shape_of(angles.positions);
     const auto tokens = sizes.last(std::min<std::size_t>(sizes.size(), 2));
@@ -68,7 +62,7 @@ struct TablesCall {
   std::vector<std::int64_t> shape;
 };
 
-py::tuple tables(py::handle config, py::handle positions, py::handle inv_freq, py::handle dtype) {
+py::tuple tables(Record config, py::handle positions, py::handle inv_freq, py::handle dtype) {
   const TablesCall call(config, positions, inv_freq);
   const Array cos = empty(positions, call.shape, float_dtype_of(dtype));
   const Array sin = empty(positions, call.shape, cos.view.dtype);
@@ -78,8 +72,7 @@ py::tuple tables(py::handle config, py::handle positions, py::handle inv_freq, p
   return py::make_tuple(cos.object, sin.object);
 }
 
-py::tuple tables_oracle(py::handle config, py::handle positions, py::handle inv_freq,
-                        const py::tuple& settings) {
+py::tuple tables_oracle(Record config, py::handle positions, py::handle inv_freq, Record settings) {
   const TablesCall call(config, positions, inv_freq);
   OracleCall results(settings, positions);
   RopeTables out;
@@ -92,14 +85,14 @@ py::tuple tables_oracle(py::handle config, py::handle positions, py::handle inv_
 }
 
 /// The frequencies, as a NumPy array, and the attention factor.
-py::tuple frequencies(py::handle source) {
+py::tuple frequencies(Record source) {
   const RopeConfig config = config_of(source);
   const std::array shape{rope_table_entries(config, TableForm::pair)};
   const Array out = empty(py::none(), shape, DType::float32);
   return py::make_tuple(out.object, rope_frequencies(config, out.view));
 }
 
-py::tuple frequencies_oracle(py::handle source, const py::tuple& settings) {
+py::tuple frequencies_oracle(Record source, Record settings) {
   const RopeConfig config = config_of(source);
   OracleCall results(settings, Py_None);
   View out;
@@ -108,15 +101,13 @@ py::tuple frequencies_oracle(py::handle source, const py::tuple& settings) {
   return results.run([&](const Context&) { oracle::rope_frequencies(config, out, request); });
 }
 
-/// `inputs` is (q, k, position_ids, inv_freq, unsqueeze_dim).
-py::tuple rotation_oracle(py::handle source, const py::tuple& inputs,
-                          const py::tuple& recipe_fields, const py::tuple& settings) {
+py::tuple rotation_oracle(Record source, Record inputs, Record recipe_fields, Record settings) {
   const RopeConfig config = config_of(source);
-  const oracle::RopeAngleInputs in{view_of(inputs[0], "q"), optional_view_of(inputs[1], "k"),
-                                   angles_of(inputs[2], inputs[3]),
-                                   static_cast<int>(int_of(inputs[4], "unsqueeze_dim"))};
+  const oracle::RopeAngleInputs in{inputs.view("q"), inputs.optional_view("k"),
+                                   angles_of(inputs["position_ids"], inputs["inv_freq"]),
+                                   static_cast<int>(inputs.integer("unsqueeze_dim"))};
   const RopeRecipe recipe = rope_recipe_of(recipe_fields);
-  OracleCall results(settings, inputs[0]);
+  OracleCall results(settings, inputs["q"]);
   RopeOutputs out;
   oracle::Request<RopeOutputs> request{results.precision()};
   results.add(out.q, request.errors.q, shape_of(in.q));
@@ -129,6 +120,9 @@ py::tuple rotation_oracle(py::handle source, const py::tuple& inputs,
 }  // namespace
 
 void bind_tables(py::module_& module) {
+  export_choices(module, "rope_type", names_of(RopeType{}));
+  export_choices(module, "mrope", names_of(MRope{}));
+  export_choices(module, "layout", names_of(TableForm{}));
   module.def("rope_tables", &tables);
   module.def("rope_frequencies", &frequencies);
   module.def("oracle_rope_tables", &tables_oracle);

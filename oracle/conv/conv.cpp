@@ -1,3 +1,4 @@
+#include "oracle/conv/conv.hpp"
 #include "oracle/scalar/evaluate.hpp"
 #include "support/parallel.hpp"
 

@@ -1,5 +1,6 @@
 // The gradients of the gated delta rule, by reversing its steps. States are kept every sqrt(T)
 // tokens and those between are found again, so memory grows as sqrt(T).
+#include "oracle/gdn/gdn.hpp"
 #include "oracle/gdn/head.hpp"
 #include "oracle/scalar/evaluate.hpp"
 #include "support/parallel.hpp"

@@ -3,6 +3,7 @@
 //   S = exp(g) S;   delta = beta (v - S^T k);   S = S + k delta^T;   out = S^T q
 //
 // The columns of S never mix, so a narrow panel of them stays in cache for a run of tokens.
+#include "oracle/gdn/gdn.hpp"
 #include "oracle/gdn/head.hpp"
 #include "oracle/scalar/evaluate.hpp"
 #include "support/isa.hpp"

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "oracle/scalar/linear_algebra.hpp"
-#include "support/prefetch.hpp"
+#include "support/problems/gdn_prefetch.hpp"
 
 namespace lastbit::oracle {
 

@@ -1,4 +1,5 @@
 // The true value of each stage of the chunked form, which include/lastbit/simulate.hpp defines.
+#include "oracle/gdn/gdn.hpp"
 #include "oracle/gdn/head.hpp"
 #include "oracle/scalar/evaluate.hpp"
 #include "support/parallel.hpp"

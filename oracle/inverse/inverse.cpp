@@ -1,4 +1,5 @@
 // Solves, inverses and condition numbers of A = I + the strictly lower part of l.
+#include "oracle/inverse/inverse.hpp"
 #include "oracle/scalar/evaluate.hpp"
 #include "oracle/scalar/linear_algebra.hpp"
 #include "support/parallel.hpp"

@@ -1,3 +1,4 @@
+#include "oracle/rope/rope.hpp"
 #include "oracle/scalar/evaluate.hpp"
 #include "support/parallel.hpp"
 

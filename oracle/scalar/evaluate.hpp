@@ -5,8 +5,8 @@
 #include <cstring>
 #include <vector>
 
-#include "oracle/oracles.hpp"
 #include "oracle/scalar/scalar.hpp"
+#include "oracle/scalar/target.hpp"
 
 namespace lastbit::oracle {
 

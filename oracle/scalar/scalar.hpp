@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "oracle/scalar/wide.hpp"
-#include "support/problems.hpp"
+#include "support/index.hpp"
 
 namespace lastbit::oracle {
 

@@ -1,7 +1,7 @@
 // The entry points of the oracles for RoPE's angles, on checked problems.
 #pragma once
 
-#include "oracle/oracles.hpp"
+#include "oracle/scalar/target.hpp"
 #include "support/problems/tables.hpp"
 
 namespace lastbit::oracle {

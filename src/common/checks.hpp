@@ -7,6 +7,7 @@
 #include <span>
 #include <sstream>
 #include <string_view>
+#include <type_traits>
 
 #include "lastbit/context.hpp"
 #include "lastbit/view.hpp"
@@ -68,13 +69,18 @@ bool same_view(const View& a, const View& b);
 /// `input`, or nothing when `output` replaces it in place; for `require_disjoint`.
 View unless_in_place(const View& input, const View& output);
 
-/// Enumerators also arrive as plain integers, through the C ABI.
+/// Enumerators also arrive as plain integers, through the C ABI. Returns the enumerator.
 template <class Enum>
-void require_enum(std::string_view name, Enum value, Enum last) {
-  const auto number = static_cast<int>(value);
-  if (number < 0 || number > static_cast<int>(last)) {
-    fail(name, ": got ", number, ", wanted 0 to ", static_cast<int>(last));
-  }
+Enum require_enum(std::string_view name, std::int64_t number) {
+  const std::int64_t count = std::ssize(names_of(Enum{}));
+  if (number < 0 || number >= count) fail(name, ": got ", number, ", wanted 0 to ", count - 1);
+  return static_cast<Enum>(number);
+}
+
+template <class Enum>
+  requires std::is_enum_v<Enum>
+void require_enum(std::string_view name, Enum value) {
+  require_enum<Enum>(name, static_cast<std::int64_t>(value));
 }
 
 }  // namespace lastbit

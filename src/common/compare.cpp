@@ -8,8 +8,8 @@
 
 #include "kernels/arith/formats.hpp"
 #include "src/common/checks.hpp"
+#include "support/index.hpp"
 #include "support/parallel.hpp"
-#include "support/problems.hpp"
 
 namespace lastbit {
 namespace {

@@ -1,8 +1,9 @@
 // The one place that knows whether this build has CUDA kernels.
 #pragma once
 
-#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/common/device.hpp"
 #include "lastbit/context.hpp"
+#include "lastbit/view.hpp"
 
 namespace lastbit {
 

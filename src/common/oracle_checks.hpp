@@ -1,7 +1,7 @@
 // Checks that every oracle's entry point makes.
 #pragma once
 
-#include "oracle/oracles.hpp"
+#include "oracle/scalar/target.hpp"
 #include "src/common/checks.hpp"
 
 namespace lastbit::oracle {
@@ -26,6 +26,26 @@ inline void check_estimate(const View& error, const View& value, Arguments other
     fail(estimate.name, ": got ", error.size(), " elements, wanted at most ",
          max_estimated_elements);
   }
+}
+
+/// An optional CPU float array of the given shape.
+inline void check_like(const Argument& argument, Shape shape, std::string_view whose) {
+  require_well_formed({argument});
+  require_floats({argument}, Floats::up_to_64);
+  require_cpu({argument});
+  require_shape(argument, shape, whose);
+}
+
+/// The precision, and the one output of an oracle with its estimate.
+inline void check_output(const View& out, Shape shape, const Request<View>& request,
+                         Arguments inputs) {
+  check_precision(request.precision);
+  require_cpu(inputs);
+  require_given({{"out", out}});
+  check_like({"out", out}, shape, "the result's shape");
+  require_disjoint({{"out", out}}, inputs);
+  check_estimate(request.errors, out, inputs);
+  require_disjoint({{"the error estimate", request.errors}}, {{"out", out}});
 }
 
 }  // namespace lastbit::oracle

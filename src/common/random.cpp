@@ -2,8 +2,8 @@
 
 #include "kernels/arith/formats.hpp"
 #include "src/common/checks.hpp"
+#include "support/index.hpp"
 #include "support/parallel.hpp"
-#include "support/problems.hpp"
 
 namespace lastbit {
 namespace {
@@ -34,7 +34,7 @@ void fill_random(const View& out, const RandomFill& fill, const Context& context
   require_floats({{"out", out}}, Floats::up_to_64);
   require_cpu({{"out", out}});
   require_disjoint({{"out", out}}, {});
-  require_enum("distribution", fill.distribution, Distribution::bell);
+  require_enum("distribution", fill.distribution);
   if (out.size() == 0) return;
   const int outer = std::max(out.ndim - 1, 0);
   const Index width = out.ndim == 0 ? 1 : out.shape[outer];

@@ -7,15 +7,9 @@
 namespace lastbit {
 
 std::string_view name_of(DType dtype) {
-  switch (dtype) {
-    case DType::bfloat16: return "bfloat16";
-    case DType::float16: return "float16";
-    case DType::float32: return "float32";
-    case DType::float64: return "float64";
-    case DType::int32: return "int32";
-    case DType::int64: return "int64";
-  }
-  return "an unknown dtype";
+  constexpr auto names = names_of(DType{});
+  const auto number = static_cast<std::size_t>(dtype);
+  return number < names.size() ? names[number] : "an unknown dtype";
 }
 
 View View::contiguous(const void* data, DType dtype, std::initializer_list<std::int64_t> shape,

@@ -1,4 +1,4 @@
-#include "src/common/arguments.hpp"
+#include "src/conv/arguments.hpp"
 
 namespace lastbit {
 

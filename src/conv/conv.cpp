@@ -1,8 +1,9 @@
 #include "lastbit/conv.hpp"
 
-#include "kernels/cpu/twins.hpp"
-#include "src/common/arguments.hpp"
+#include "kernels/cpu/conv/conv.hpp"
+#include "kernels/cuda/conv/conv.hpp"
 #include "src/common/on_gpu.hpp"
+#include "src/conv/arguments.hpp"
 
 namespace lastbit {
 

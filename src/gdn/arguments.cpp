@@ -1,7 +1,7 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "src/common/arguments.hpp"
+#include "src/gdn/arguments.hpp"
 
 namespace lastbit {
 namespace {
@@ -105,7 +105,7 @@ GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats
                                          {"initial_state", in.initial_state},
                                          {"cu_seqlens", in.cu_seqlens},
                                          {"state_indices", in.state_indices}});
-  require_enum("profile", options.profile, Profile::invariant_1);
+  require_enum("profile", options.profile);
   if (options.chunk_size < 1) fail("chunk_size: got ", options.chunk_size, ", wanted at least 1");
   if (options.scale && !std::isfinite(*options.scale)) {
     fail("scale: got ", *options.scale, ", wanted a finite number");

@@ -1,8 +1,9 @@
 #include "lastbit/gdn.hpp"
 
-#include "kernels/cpu/twins.hpp"
-#include "src/common/arguments.hpp"
+#include "kernels/cpu/gdn/gdn.hpp"
+#include "kernels/cuda/gdn/gdn.hpp"
 #include "src/common/on_gpu.hpp"
+#include "src/gdn/arguments.hpp"
 #include "src/gdn/profiles.hpp"
 
 namespace lastbit {
@@ -14,15 +15,23 @@ Parity run(Rule rule, const GdnInputs& inputs, const GdnOutputs& outputs, const 
   problem.lengths = lengths;
   require_dtype({"out", outputs.out}, inputs.q.dtype, "q's dtype");
   require_dtype({"final_state", outputs.final_state}, DType::float32, "states are kept in FP32");
+  const Parity parity = envelope(rule, inputs, options, problem.sizes);
+  const ProfileRow& profile = row_of(options.profile);
+  if (inputs.q.device != cpu_device && !profile.info.on_gpu) {
+    fail("profile: got ", profile.info.name,
+         ", which has no GPU kernel, wanted arrays on the CPU for it");
+  }
+  profile.pipeline(rule, problem, options, context);
+  return parity;
+}
+
+}  // namespace
+
+void run_eager_pipeline(Rule rule, const GdnProblem& problem, const GdnOptions& options,
+                        const Context& context) {
   const arith::GdnPlan plan =
       plan_for(options, problem.sizes, followed_chunk_size(options.chunk_size));
-  const Parity parity = envelope(rule, inputs, options, problem.sizes);
-
-  if (inputs.q.device != cpu_device) {
-    if (options.profile == Profile::hf_4_57_hopper) {
-      fail("profile: got ", name_of(options.profile), ", which has no GPU kernel, wanted arrays ",
-           "on the CPU for it");
-    }
+  if (problem.in.q.device != cpu_device) {
     on_gpu([&](auto) {
       (rule == Rule::chunked ? cuda::chunked_gdn : cuda::recurrent_gdn)(problem, plan, context);
     });
@@ -31,13 +40,10 @@ Parity run(Rule rule, const GdnInputs& inputs, const GdnOutputs& outputs, const 
   } else {
     cpu::recurrent_gdn(problem, plan, simulate::Format::float32, context);
   }
-  return parity;
 }
 
-}  // namespace
-
 Parity gdn_parity(Rule rule, const GdnInputs& inputs, const GdnOptions& options) {
-  require_enum("rule", rule, Rule::recurrent);
+  require_enum("rule", rule);
   return envelope(rule, inputs, options, check_gdn_inputs(inputs, options, Floats::up_to_32));
 }
 

@@ -1,5 +1,7 @@
 #include "src/gdn/profiles.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "src/common/on_gpu.hpp"
@@ -25,7 +27,7 @@ bool in_row_major_order(const View& view, int first) {
 /// Eager's l2norm adds in another order unless its input's last axis is the innermost in memory.
 /// A cast to FP32 or an expansion of the heads puts it there.
 bool norm_sees_rows(const View& x, const GdnOptions& options, const GdnSizes& sizes) {
-  const bool cast = x.dtype != DType::float32 && options.profile == Profile::hf_5_17_hopper;
+  const bool cast = x.dtype != DType::float32 && !row_of(options.profile).plan.norm_in_input_dtype;
   if (cast || sizes.key_heads != sizes.value_heads) return true;
   for (int axis = 0; axis < 3; ++axis) {
     if (x.shape[axis] > 1 && x.strides[axis] != 0 && x.strides[axis] <= x.strides[3]) return false;
@@ -33,7 +35,7 @@ bool norm_sees_rows(const View& x, const GdnOptions& options, const GdnSizes& si
   return x.strides[3] > 0;
 }
 
-std::string_view shape_gap(Rule rule, const GdnInputs& in, const GdnOptions& options,
+std::string_view eager_gap(Rule rule, const GdnInputs& in, const GdnOptions& options,
                            const GdnSizes& sizes) {
   if (!measured_size(sizes.key_size) || !measured_size(sizes.value_size)) {
     return "head sizes other than 64, 96, 128, 192 and 256 are not covered";
@@ -57,33 +59,68 @@ std::string_view shape_gap(Rule rule, const GdnInputs& in, const GdnOptions& opt
   return {};
 }
 
+/// A profile that is its own definition follows no eager, so no shape falls outside it.
+std::string_view no_gap(Rule /*rule*/, const GdnInputs& /*in*/, const GdnOptions& /*options*/,
+                        const GdnSizes& /*sizes*/) {
+  return {};
+}
+
+constexpr std::array rows{
+    ProfileRow{.info = {Profile::hf_5_17_hopper, "hf-5.17-hopper",
+                        "HF eager of transformers 5.17 and later, on Hopper", /*on_gpu=*/true},
+               .envelope = eager_gap},
+    ProfileRow{.info = {Profile::hf_4_57_hopper, "hf-4.57-hopper",
+                        "HF eager of transformers 4.57 to 5.16, on Hopper", /*on_gpu=*/false},
+               .envelope = eager_gap,
+               .plan = {.norm_in_input_dtype = true, .inverse_by_rows = true}},
+    ProfileRow{.info = {Profile::invariant_1, "invariant-1",
+                        "hf-5.17-hopper's orders for a mid-sized batch, whatever the batch",
+                        /*on_gpu=*/true},
+               .envelope = no_gap,
+               .plan = {.invariant = true}},
+};
+
+template <class Field>
+constexpr auto column(const Field& field) {
+  std::array<decltype(field(rows[0])), rows.size()> values{};
+  std::ranges::transform(rows, values.begin(), field);
+  return values;
+}
+
+constexpr auto infos = column([](const ProfileRow& row) { return row.info; });
+constexpr auto names = column([](const ProfileRow& row) { return row.info.name; });
+static_assert(std::ranges::all_of(rows,
+                                  [](const ProfileRow& row) {
+                                    return &row - rows.data() == static_cast<int>(row.info.profile);
+                                  }),
+              "the rows are in the enumerators' order");
+
 }  // namespace
 
+std::span<const ProfileInfo> profiles() { return infos; }
+
+std::span<const std::string_view> names_of(Profile /*any*/) { return names; }
+
 std::string_view name_of(Profile profile) {
-  switch (profile) {
-    case Profile::hf_5_17_hopper: return "hf-5.17-hopper";
-    case Profile::hf_4_57_hopper: return "hf-4.57-hopper";
-    case Profile::invariant_1: return "invariant-1";
-  }
-  return "an unknown profile";
+  const auto number = static_cast<std::size_t>(profile);
+  return number < names.size() ? names[number] : "an unknown profile";
 }
+
+const ProfileRow& row_of(Profile profile) { return rows[static_cast<std::size_t>(profile)]; }
 
 arith::GdnPlan plan_for(const GdnOptions& options, const GdnSizes& sizes, Index chunk_size) {
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(sizes.key_size)));
-  return {.chunk = static_cast<int>(chunk_size),
-          .scale = static_cast<float>(scale),
-          .norm_in_input_dtype = options.profile == Profile::hf_4_57_hopper,
-          .inverse_by_rows = options.profile == Profile::hf_4_57_hopper,
-          .invariant = options.profile == Profile::invariant_1};
+  arith::GdnPlan plan = row_of(options.profile).plan;
+  plan.chunk = static_cast<int>(chunk_size);
+  plan.scale = static_cast<float>(scale);
+  return plan;
 }
 
 Parity envelope(Rule rule, const GdnInputs& inputs, const GdnOptions& options,
                 const GdnSizes& sizes) {
   if (inputs.v.size() == 0) return {};
   if (const std::string_view gap = device_gap(inputs.q.device); !gap.empty()) return {gap};
-  // invariant-1 is its own definition: it follows no eager, so no shape falls outside it.
-  if (options.profile == Profile::invariant_1) return {};
-  return {shape_gap(rule, inputs, options, sizes)};
+  return {row_of(options.profile).envelope(rule, inputs, options, sizes)};
 }
 
 }  // namespace lastbit

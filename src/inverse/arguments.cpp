@@ -1,4 +1,4 @@
-#include "src/common/arguments.hpp"
+#include "src/inverse/arguments.hpp"
 
 namespace lastbit {
 

@@ -1,13 +1,15 @@
 #include "lastbit/tri_inverse.hpp"
 
-#include "kernels/cpu/twins.hpp"
-#include "src/common/arguments.hpp"
+#include "kernels/arith/plan.hpp"
+#include "kernels/cpu/inverse/inverse.hpp"
+#include "kernels/cuda/inverse/inverse.hpp"
 #include "src/common/on_gpu.hpp"
+#include "src/inverse/arguments.hpp"
 
 namespace lastbit {
 
 Parity tri_inverse(const View& l, const View& out, InverseMethod method, const Context& context) {
-  require_enum("method", method, InverseMethod::torch);
+  require_enum("method", method);
   const Index count = check_inverse(l, out, max_inverse_size, Floats::up_to_32);
   if (count == 0) return {};
   const bool doubling = method == InverseMethod::doubling;

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "src/common/arguments.hpp"
+#include "src/rope/arguments.hpp"
 
 namespace lastbit {
 namespace {
@@ -83,12 +83,12 @@ Index count_pairs(const RopeInputs& in, const RopeRecipe& recipe) {
 }
 
 void check_recipe(const RopeRecipe& recipe) {
-  require_enum("pairing", recipe.pairing, Pairing::adjacent_to_half);
-  require_enum("rounding", recipe.rounding, Rounding::once);
-  require_enum("table", recipe.table, TableLayout::doubled);
-  require_enum("slice", recipe.slice, Slice::back);
-  require_enum("backward", recipe.backward, Rounding::once);
-  require_enum("grad_zeros", recipe.grad_zeros, GradZeros::keep);
+  require_enum("pairing", recipe.pairing);
+  require_enum("rounding", recipe.rounding);
+  require_enum("table", recipe.table);
+  require_enum("slice", recipe.slice);
+  require_enum("backward", recipe.backward);
+  require_enum("grad_zeros", recipe.grad_zeros);
 }
 
 void check_outputs(const RopeInputs& in, const RopeOutputs& out, const RopeRecipe& recipe) {

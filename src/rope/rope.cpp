@@ -1,8 +1,9 @@
 #include "lastbit/rope.hpp"
 
-#include "kernels/cpu/twins.hpp"
-#include "src/common/arguments.hpp"
+#include "kernels/cpu/rope/rope.hpp"
+#include "kernels/cuda/rope/rope.hpp"
 #include "src/common/on_gpu.hpp"
+#include "src/rope/arguments.hpp"
 
 namespace lastbit {
 namespace {

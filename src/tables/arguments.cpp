@@ -91,8 +91,8 @@ View with_axis(View view, int axis) {
 }  // namespace
 
 void check_rope_config(const RopeConfig& config) {
-  require_enum("rope_type", config.type, RopeType::proportional);
-  require_enum("mrope", config.mrope, MRope::interleaved);
+  require_enum("rope_type", config.type);
+  require_enum("mrope", config.mrope);
   if (config.width < 1 || config.width > max_rotary_width) {
     fail("the rotary width: got ", config.width, ", wanted 1 to ", max_rotary_width);
   }
@@ -150,7 +150,7 @@ AngleProblem angle_problem(const RopeConfig& config, const RopeAngles& angles) {
 
 std::int64_t rope_table_entries(const RopeConfig& config, TableForm form) {
   check_rope_config(config);
-  require_enum("form", form, TableForm::pair);
+  require_enum("form", form);
   return pair_count(config) * (form == TableForm::pair ? 1 : 2);
 }
 

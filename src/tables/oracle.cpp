@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "oracle/tables/tables.hpp"
-#include "src/common/arguments.hpp"
 #include "src/common/oracle_checks.hpp"
+#include "src/rope/arguments.hpp"
 #include "src/tables/arguments.hpp"
 
 namespace lastbit::oracle {

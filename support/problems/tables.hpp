@@ -1,9 +1,8 @@
-// The checked arguments of RoPE's tables. Like support/problems.hpp: indices only, usable on the
-// GPU.
+// The checked arguments of RoPE's tables: what src/ hands to the oracles, the twin and the kernel.
 #pragma once
 
 #include "lastbit/rope_tables.hpp"
-#include "support/problems.hpp"
+#include "support/problems/rope.hpp"
 
 namespace lastbit {
 

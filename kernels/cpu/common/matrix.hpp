@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/common/lanes.hpp"
 #include "lastbit/simulate.hpp"
-#include "support/problems.hpp"
+#include "support/index.hpp"
 
 namespace lastbit::cpu {
 

@@ -1,5 +1,5 @@
+#include "kernels/cpu/conv/conv.hpp"
 #include "kernels/arith/conv_step.hpp"
-#include "kernels/cpu/twins.hpp"
 #include "support/isa.hpp"
 #include "support/parallel.hpp"
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/arith/exp.hpp"
+#include "kernels/cpu/gdn/gdn.hpp"
 #include "kernels/cpu/gdn/head.hpp"
 #include "kernels/cpu/inverse/triangular.hpp"
 #include "support/isa.hpp"

@@ -3,7 +3,7 @@
 #include "kernels/arith/formats.hpp"
 #include "kernels/arith/rsqrt.hpp"
 #include "support/isa.hpp"
-#include "support/prefetch.hpp"
+#include "support/problems/gdn_prefetch.hpp"
 
 namespace lastbit::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // The recurrent rule. Eager has no matmul here: every product is rounded before it is summed.
 #include "kernels/arith/exp.hpp"
+#include "kernels/cpu/gdn/gdn.hpp"
 #include "kernels/cpu/gdn/head.hpp"
-#include "kernels/cpu/twins.hpp"
 #include "support/isa.hpp"
 #include "support/parallel.hpp"
 

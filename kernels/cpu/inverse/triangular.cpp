@@ -1,5 +1,7 @@
 #include "kernels/cpu/inverse/triangular.hpp"
 
+#include "kernels/arith/plan.hpp"
+
 #include <bit>
 
 #include "support/isa.hpp"

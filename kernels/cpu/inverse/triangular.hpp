@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/common/matrix.hpp"
-#include "kernels/cpu/twins.hpp"
+#include "kernels/cpu/inverse/inverse.hpp"
 
 namespace lastbit::cpu {
 

@@ -5,7 +5,7 @@
 
 #include "kernels/arith/rope_step.hpp"
 #include "kernels/cpu/common/matrix.hpp"
-#include "kernels/cpu/twins.hpp"
+#include "kernels/cpu/rope/rope.hpp"
 #include "support/isa.hpp"
 #include "support/parallel.hpp"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/common/device.hpp"
 
 namespace lastbit::cuda {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "lastbit/context.hpp"
-#include "support/problems.hpp"
+#include "support/index.hpp"
 
 namespace lastbit::cuda {
 

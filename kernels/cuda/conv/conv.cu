@@ -2,7 +2,7 @@
 // channel, and neighbouring threads follow whichever axis is closer in memory.
 #include "kernels/arith/conv_step.hpp"
 #include "kernels/cuda/common/vectors.cuh"
-#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/conv/conv.hpp"
 
 namespace lastbit::cuda {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/common/vectors.cuh"
+#include "support/problems/gdn.hpp"
 
 namespace lastbit::cuda {
 

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/substitution.cuh"
-#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/inverse/inverse.hpp"
 
 namespace lastbit::cuda {
 namespace {

@@ -3,7 +3,7 @@
 // aligned groups take the same code with one lane in each group.
 #include "kernels/arith/rope_step.hpp"
 #include "kernels/cuda/common/vectors.cuh"
-#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/rope/rope.hpp"
 #include "kernels/cuda/rope/usual.cuh"
 
 namespace lastbit::cuda {

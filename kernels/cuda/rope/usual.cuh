@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/common/runtime.cuh"
+#include "support/problems/rope.hpp"
 
 namespace lastbit::cuda {
 

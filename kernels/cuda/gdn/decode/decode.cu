@@ -5,8 +5,8 @@
 #include "kernels/arith/exp.hpp"
 #include "kernels/arith/rsqrt.hpp"
 #include "kernels/cuda/common/warp.cuh"
+#include "kernels/cuda/gdn/gdn.hpp"
 #include "kernels/cuda/gdn/sequences.cuh"
-#include "kernels/cuda/kernels.hpp"
 
 namespace lastbit::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // Cuts a chunked call into segments, and queues the two kernels for each.
 #include "kernels/cuda/gdn/prefill/prefill.cuh"
 
-#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/gdn/gdn.hpp"
 
 namespace lastbit::cuda {
 namespace {

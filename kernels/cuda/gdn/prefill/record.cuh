@@ -3,7 +3,7 @@
 // floats.
 #pragma once
 
-#include "support/problems.hpp"
+#include "support/problems/gdn.hpp"
 
 namespace lastbit::cuda {
 

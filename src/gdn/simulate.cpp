@@ -1,18 +1,17 @@
 #include "lastbit/simulate.hpp"
-
-#include "kernels/cpu/twins.hpp"
-#include "src/common/arguments.hpp"
+#include "kernels/cpu/gdn/gdn.hpp"
+#include "src/gdn/arguments.hpp"
 #include "src/gdn/profiles.hpp"
 
 namespace lastbit::simulate {
 namespace {
 
 void check_precisions(const Precisions& precisions) {
-  require_enum("state", precisions.state, Format::bfloat16);
-  require_enum("operands", precisions.operands, Format::bfloat16);
-  require_enum("accumulate", precisions.accumulate, Format::bfloat16);
-  require_enum("inverse", precisions.inverse, Format::bfloat16);
-  require_enum("method", precisions.method, Inverse::newton_schulz);
+  require_enum("state", precisions.state);
+  require_enum("operands", precisions.operands);
+  require_enum("accumulate", precisions.accumulate);
+  require_enum("inverse", precisions.inverse);
+  require_enum("method", precisions.method);
 }
 
 }  // namespace
@@ -34,10 +33,14 @@ std::int64_t chunk_count(const GdnInputs& inputs, std::int64_t chunk_size) {
 void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outputs,
                       const GdnOptions& options, const Precisions& precisions, const Stages& stages,
                       const Context& context) {
-  require_enum("rule", rule, Rule::recurrent);
+  require_enum("rule", rule);
   check_precisions(precisions);
   const Index chunks = chunk_count(inputs, options.chunk_size);
   const GdnProblem problem = gdn_problem(inputs, outputs, options, Floats::up_to_32);
+  if (row_of(options.profile).pipeline != run_eager_pipeline) {
+    fail("profile: got ", name_of(options.profile),
+         ", which has a pipeline of its own, wanted one of eager's to simulate");
+  }
   if (rule == Rule::recurrent && any_stage_given(stages)) {
     fail("stages: got arrays, wanted none with the recurrent rule, which has no stages");
   }
@@ -45,14 +48,6 @@ void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outp
   const arith::GdnPlan plan = plan_for(options, problem.sizes, options.chunk_size);
   if (rule == Rule::chunked) return cpu::chunked_gdn(problem, plan, precisions, stages, context);
   cpu::recurrent_gdn(problem, plan, precisions.state, context);
-}
-
-void tri_inverse(const View& l, const View& out, Inverse method, Format format,
-                 const Context& context) {
-  check_precisions({.inverse = format, .method = method});
-  const Index count = check_inverse(l, out, max_chunk_size, Floats::up_to_32);
-  require_cpu({{"l", l}});
-  cpu::tri_inverse(l, out, count, {method, arith::SolveOrder::blocked, format}, context);
 }
 
 }  // namespace lastbit::simulate

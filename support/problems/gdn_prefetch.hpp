@@ -1,7 +1,7 @@
 // One head's tokens lie too far apart in memory for a CPU to guess the next, so GDN code asks.
 #pragma once
 
-#include "support/problems.hpp"
+#include "support/problems/gdn.hpp"
 
 namespace lastbit {
 

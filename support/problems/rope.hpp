@@ -1,31 +1,11 @@
-// Checked arguments in canonical form: what src/ hands to the oracles, twins and kernels. These are
-// shapes and indices only, with no floating-point arithmetic, and they are usable on the GPU.
+// RoPE's checked arguments: what src/ hands to the oracle, the twin and the kernel.
 #pragma once
 
 #include <array>
-#include <cstdint>
-
-#include "lastbit/conv.hpp"
-#include "lastbit/gdn.hpp"
 #include "lastbit/rope.hpp"
-#include "lastbit/view.hpp"
+#include "support/index.hpp"
 
 namespace lastbit {
-
-using Index = std::int64_t;
-
-constexpr Index ceil_div(Index n, Index divisor) { return (n + divisor - 1) / divisor; }
-
-template <class T>
-constexpr T* elements(const View& view) {
-  return static_cast<T*>(view.data);
-}
-
-/// One element of an int32 or int64 view.
-constexpr Index load_index(const View& view, Index offset) {
-  return view.dtype == DType::int32 ? elements<const std::int32_t>(view)[offset]
-                                    : elements<const std::int64_t>(view)[offset];
-}
 
 /// The two members of a pair: as lanes of the rotated slice, or as table entries.
 struct PairIndex {
@@ -91,48 +71,6 @@ struct RopeProblem {
   [[nodiscard]] constexpr Index entry_stride(const View& table) const {
     return positions.given() ? table.strides[1] : table.strides[2];
   }
-};
-
-/// Tokens [start, start + length) of batch row `row`.
-struct Sequence {
-  Index row = 0;
-  Index start = 0;
-  Index length = 0;
-};
-
-/// A packed batch that mixes decode with prefill is shared out between the two rules.
-enum class Lengths : std::uint8_t { all, only_one, all_but_one };
-
-struct GdnProblem {
-  GdnInputs in;
-  GdnOutputs out;
-  GdnSizes sizes;
-  bool l2norm = false;
-  Lengths lengths = Lengths::all;
-
-  [[nodiscard]] constexpr bool takes(Index length) const {
-    return lengths == Lengths::all || (length == 1) == (lengths == Lengths::only_one);
-  }
-
-  [[nodiscard]] constexpr Index key_head(Index value_head) const {
-    return value_head / (sizes.value_heads / sizes.key_heads);
-  }
-
-  [[nodiscard]] constexpr Sequence sequence(Index n) const {
-    if (!in.cu_seqlens.given()) return {n, 0, sizes.tokens};
-    const Index start = load_index(in.cu_seqlens, in.cu_seqlens.offset(n));
-    return {0, start, load_index(in.cu_seqlens, in.cu_seqlens.offset(n + 1)) - start};
-  }
-
-  /// Sequence n's row of the states; negative for padding.
-  [[nodiscard]] constexpr Index slot(Index n) const {
-    return in.state_indices.given() ? load_index(in.state_indices, in.state_indices.offset(n)) : n;
-  }
-};
-
-struct ConvProblem {
-  ConvInputs in;
-  ConvOutputs out;
 };
 
 }  // namespace lastbit

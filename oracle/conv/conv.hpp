@@ -1,0 +1,12 @@
+// The convolution's oracle, on checked arguments.
+#pragma once
+
+#include "oracle/scalar/target.hpp"
+#include "support/problems/conv.hpp"
+
+namespace lastbit::oracle {
+
+void evaluate_conv(const ConvInputs& inputs, const Target& out, int precision,
+                   const Context& context);
+
+}  // namespace lastbit::oracle

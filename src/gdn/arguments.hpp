@@ -1,0 +1,22 @@
+// From the rule's arguments to a checked problem, for the twins, the kernels and the oracles.
+// Each entry point adds its own rule for the outputs' dtypes.
+#pragma once
+
+#include "lastbit/simulate.hpp"
+#include "src/common/checks.hpp"
+#include "support/problems/gdn.hpp"
+
+namespace lastbit {
+
+/// Checks all that `gdn_sizes` does, the dtypes and, on the CPU, the offsets and slots.
+GdnSizes check_gdn_inputs(const GdnInputs& inputs, const GdnOptions& options, Floats floats);
+
+GdnProblem gdn_problem(const GdnInputs& inputs, const GdnOutputs& outputs,
+                       const GdnOptions& options, Floats floats);
+
+bool any_stage_given(const simulate::Stages& stages);
+
+void check_stages(const simulate::Stages& stages, const GdnProblem& problem, Index chunks,
+                  Index chunk_size, Floats floats);
+
+}  // namespace lastbit
