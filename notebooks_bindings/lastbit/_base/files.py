@@ -1,11 +1,14 @@
 """Writes that leave either the old file or the whole new one."""
 
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from .host import unwinding_on_signals
 
 
 def make_folder(name: str, folder: Path) -> None:
@@ -18,25 +21,45 @@ def make_folder(name: str, folder: Path) -> None:
         raise OSError(message) from None
 
 
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, or a name such as /dev/stdout for a file that is open already."""
+    if path.absolute().parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")):
+        return path.exists()
+    return path.exists() and not path.is_file()
+
+
 def prepare_file(name: str, path: Path) -> None:
     """`make_folder`, for an argument that names a file."""
     if path.is_dir():
         raise IsADirectoryError(f"{name}: got the folder {path}, wanted a file")
-    make_folder(f"{name}'s folder", path.parent)
+    if not _is_stream(path):
+        make_folder(f"{name}'s folder", (path.resolve() if path.is_symlink() else path).parent)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path beside `path`, which takes its place if the block ends normally."""
+    """Yields a scratch path, whose contents become those of `path` if the block ends normally.
+
+    A link is followed, a file keeps its permissions, and a pipe or a device is written to.
+    """
     if path.is_dir():
         raise IsADirectoryError(f"{path}: got a folder, wanted the path of a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
-    try:
-        yield scratch
-        os.replace(scratch, path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    stream, target = _is_stream(path), path.resolve()
+    folder = Path(tempfile.gettempdir()) if stream else target.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = folder / f".lastbit.{uuid.uuid4().hex[:12]}.part"
+    with unwinding_on_signals():
+        try:
+            yield scratch
+            if stream:
+                with path.open("ab") as sink:
+                    sink.write(scratch.read_bytes())
+            else:
+                if target.exists():
+                    shutil.copymode(target, scratch)
+                os.replace(scratch, target)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -6,15 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from lastbit import __version__
+from lastbit._base.host import lenient_streams, unwinding_on_signals
 
 # Each module has add_arguments(parser), and run(arguments), which returns the exit code.
 _COMMANDS = {
     "report": (".report.command", "measure parity, error and time, and write the study"),
     "check": (".check", "say whether a kernel is right, and if not, why"),
-    "cases": (
-        ".cases",
-        "export cases for another back end, or verify its outputs",
-    ),
+    "cases": (".cases", "export cases for another back end, or verify its outputs"),
     "bench": (".bench.command", "time lastbit beside eager and its peers"),
     "doctor": (".doctor", "show the versions, the device and whether each profile holds here"),
 }
@@ -23,6 +21,8 @@ USAGE_ERROR = 2
 INTERRUPTED = 130
 
 
+@unwinding_on_signals()
+@lenient_streams()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="lastbit",
@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(words)
     try:
-        return int(arguments.run(arguments))
+        code = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return code
     except (ValueError, TypeError, OSError, ImportError) as error:
         print(f"lastbit {arguments.command}: {error}", file=sys.stderr)
         return USAGE_ERROR

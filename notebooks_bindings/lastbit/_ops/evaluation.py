@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from lastbit._base.arrays import Array, DTypeLike, dtype_name, on_device_of, to_cpu
 from lastbit._base.progress import Progress, reporting
+from lastbit._torch.state import refuse_tracers
 
 
 class Estimate(NamedTuple):
@@ -25,7 +26,8 @@ class Settings(NamedTuple):
 def on_cpu(argument: Any) -> Any:
     """An array, or a record with its arrays, on the CPU."""
     if hasattr(argument, "_fields"):
-        return argument._make(map(to_cpu, argument))
+        return argument._make(map(on_cpu, argument))
+    refuse_tracers(argument)
     return to_cpu(argument)
 
 

@@ -1,41 +1,55 @@
 """An operator's `Derivative` as a node of torch's autograd graph."""
 
-from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from lastbit._base.arrays import Array
 
-from .operator import Operator, flatten
+from .operator import Operator
 
 
-def save(operator: Operator, ctx: FunctionCtx, inputs: Sequence[object], output: object) -> None:
+class Unsaved(NamedTuple):
+    """What a backward pass gets in place of a tensor whose values it does not need."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+
+
+def save(
+    ctx: FunctionCtx,
+    operator: Operator,
+    arguments: Sequence[Any],
+    output: object,
+    edges: Iterable[str],
+) -> None:
+    """`edges` names the node's inputs, in the order in which torch wants their gradients."""
     assert operator.derivative is not None
-    sources, saves, _ = operator.derivative
-    given = dict(zip(operator.fields, inputs, strict=True))
-    tensors: dict[str, torch.Tensor] = {
-        name: x for name, x in given.items() if isinstance(x, torch.Tensor)
-    }
-    kept = {name: tensors[name] for name in saves if name in tensors}
-    # Autograd refuses to save a tensor that was made in inference mode.
-    ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in kept.values()])
-    for name, x in tensors.items():
-        given[name] = SimpleNamespace(dtype=x.dtype, shape=x.shape)
-    ctx.operator, ctx.given, ctx.kept = operator, given, list(kept)
+    inputs, *ctx.options = arguments
+    ctx.operator, ctx.record, ctx.edges = operator, type(inputs), edges
+    ctx.inputs, saved, tracked = inputs._asdict(), {}, set()
+    for name, x in ctx.inputs.items():
+        if not isinstance(x, torch.Tensor):
+            continue
+        ctx.inputs[name] = Unsaved(x.dtype, x.shape)
+        if x.requires_grad:
+            tracked.add(name)
+        if name in operator.derivative.saves:  # autograd saves nothing made in inference mode
+            saved[name] = x.clone() if x.is_inference() else x
+    ctx.saved_names = list(saved)
+    ctx.save_for_backward(*saved.values())
     ctx.set_materialize_grads(False)
-    tracked = {name for name, x in tensors.items() if x.requires_grad}
-    results = zip(output if isinstance(output, tuple) else [output], sources, strict=True)
-    constant = [y for y, names in results if y is not None and tracked.isdisjoint(names)]
-    ctx.mark_non_differentiable(*constant)
+    results = output if isinstance(output, tuple) else (output,)
+    pairs = zip(results, operator.derivative.sources, strict=True)
+    ctx.mark_non_differentiable(*[y for y, x in pairs if y is not None and tracked.isdisjoint(x)])
 
 
 def _backward(ctx: FunctionCtx, *grads: Array | None) -> tuple[Array | None, ...]:
-    given = ctx.given | dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
-    found = ctx.operator.derivative.backward(grads, *ctx.operator.regroup(given.values()))
-    return tuple(map(found.get, given))
+    inputs = ctx.record(**ctx.inputs | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
+    found = ctx.operator.derivative.backward(grads, inputs, *ctx.options)
+    return tuple(map(found.get, ctx.edges))
 
 
 backward = once_differentiable(_backward)
@@ -46,16 +60,16 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: FunctionCtx, *values: Any) -> object:
-        *inputs, operator, arguments = values
+        operator, arguments = values[-1]
         output = operator.run(*arguments)
-        save(operator, ctx, inputs, output)
-        ctx.mark_dirty(*[getattr(arguments[0], name) for name in operator.writes])
+        save(ctx, operator, arguments, output, (*operator.differentiable, "the call"))
+        for name in operator.writes:
+            ctx.mark_dirty(getattr(arguments[0], name))
         return output
 
-    @staticmethod
-    def backward(ctx: FunctionCtx, *grads: Array | None) -> tuple[Array | None, ...]:
-        return *backward(ctx, *grads), None, None
+    backward = staticmethod(backward)
 
 
 def call(operator: Operator, *arguments: object) -> Any:
-    return _Node.apply(*flatten(*arguments), operator, arguments)
+    tensors = [getattr(arguments[0], name) for name in operator.differentiable]
+    return _Node.apply(*tensors, (operator, arguments))

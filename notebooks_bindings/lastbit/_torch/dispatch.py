@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from lastbit._base.arrays import is_tensor
+import numpy as np
 
 from . import state
 from .operator import Operator
@@ -12,27 +12,30 @@ def call(operator: Operator, inputs: NamedTuple, *options: object) -> Any:
     """`operator.run(inputs, *options)`: through `torch.library` while torch compiles or traces, as
     an autograd node if a gradient is wanted, and otherwise as it is. Through `torch.library`, an
     empty tensor stands for a result of None."""
-    tracked = state.tracked(inputs)
-    if tracked:
-        require_differentiable(operator, inputs)
-    if state.needs_operator(inputs[0]):
-        from . import library
+    if not state.unobserved(inputs):
+        tracked = needs_gradients(operator, inputs)
+        if state.needs_operator(inputs[0]):
+            import lastbit._torch.library as library
 
-        return library.call(operator, inputs, *options)
-    if tracked:
-        from . import autograd
+            return library.call(operator, inputs, *options)
+        if tracked:
+            import lastbit._torch.autograd as autograd
 
-        return autograd.call(operator, inputs, *options)
+            return autograd.call(operator, inputs, *options)
     results = operator.run(inputs, *options)
     for name in operator.writes:
         state.mark_written(getattr(inputs, name))
     return results
 
 
-def require_differentiable(operator: Operator, inputs: NamedTuple) -> None:
-    for name, x in zip(inputs._fields, inputs, strict=True):
-        if name not in operator.differentiable and getattr(x, "shape", None) is not None:
-            state.refuse_gradients(**{name: x})
-    for name, x in zip(inputs._fields, inputs, strict=True):
-        if not is_tensor(x) and hasattr(x, "__array_interface__") and x.ndim:
-            raise TypeError(f"{name}: got {type(x).__name__}, wanted a torch tensor for autograd")
+def needs_gradients(operator: Operator, inputs: NamedTuple) -> bool:
+    """Whether autograd wants any. One that the operator cannot give is refused."""
+    state.refuse_tangents(inputs)
+    if not state.tracked(inputs):
+        return False
+    given = inputs._asdict()
+    state.refuse_gradients(**{k: x for k, x in given.items() if k not in operator.differentiable})
+    for name, x in given.items():
+        if isinstance(x, np.ndarray):
+            raise TypeError(f"{name}: got ndarray, wanted a torch tensor for autograd")
+    return True

@@ -37,8 +37,11 @@ def _register(operator: Operator) -> None:
         schema=operator.schema(),
     )
     registered.register_fake(on_fields(operator.shapes))
+
+    def save(ctx: object, inputs: tuple[object, ...], output: object) -> None:
+        autograd.save(ctx, operator, operator.regroup(inputs), output, operator.fields)
+
     if operator.derivative is not None:
-        save = functools.partial(autograd.save, operator)
         registered.register_autograd(autograd.backward, setup_context=save)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, get_args, get_origin
 
 from lastbit._base.arrays import Array
@@ -10,7 +10,8 @@ from lastbit._base.arrays import Array
 OPERATORS: list["Operator"] = []
 
 _TYPES: dict[object, str] = {Array: "Tensor", int: "int", float: "float", bool: "bool", str: "str"}
-_TYPES |= {Array | None: "Tensor?", float | None: "float?", str | None: "str?"}
+_TYPES |= {Array | None: "Tensor?", float | None: "float?", str | None: "str?", int | None: "int?"}
+_TYPES |= {tuple[float, ...]: "float[]", tuple[int, ...]: "int[]"}
 
 
 class Derivative(NamedTuple):
@@ -39,7 +40,7 @@ class Operator:
     ) -> None:
         self.name, self.run, self.shapes = name, run, shapes
         self.writes, self.derivative = writes, derivative
-        self.differentiable = sum(derivative.sources, ()) if derivative else ()
+        self.differentiable = tuple(dict.fromkeys(chain(*derivative.sources))) if derivative else ()
         signature = inspect.signature(run)
         self._kinds = [parameter.annotation for parameter in signature.parameters.values()]
         self.fields: dict[str, object] = {}

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Array, is_tensor
 
 
 def transforming() -> bool:
@@ -16,14 +17,9 @@ def transforming() -> bool:
 def watching() -> bool:
     """Whether a tracer or a dispatch mode sees each of torch's operators, as they run."""
     native = sys.modules["torch"]._C
-    return bool(
-        native._len_torch_dispatch_stack()
-        or native._is_tracing()
-        or (
-            native._is_torch_function_mode_enabled()
-            and native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch)
-        )
-    )
+    if native._len_torch_dispatch_stack() or native._is_tracing():
+        return True
+    return bool(native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch))
 
 
 def needs_operator(x: object) -> bool:
@@ -31,28 +27,72 @@ def needs_operator(x: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(x, torch.Tensor):
         return False
-    return torch.compiler.is_compiling() or watching() or transforming()
+    if torch.compiler.is_compiling() or watching() or torch._C._are_functorch_transforms_active():
+        return True
+    # A subclass that dispatches by itself, such as a fake tensor, has no memory to hand over.
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def unobserved(inputs: tuple[object, ...]) -> bool:
+    """A quick test for the usual call, which neither `needs_operator` nor is `tracked`."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return True
+    native = torch._C
+    return not (
+        torch.compiler.is_compiling()
+        or (native.is_grad_enabled() and native._any_requires_grad(*inputs))
+        or (type(inputs[0]) is not torch.Tensor and isinstance(inputs[0], torch.Tensor))
+        or native._len_torch_dispatch_stack()
+        or native._is_tracing()
+        or native._is_torch_function_mode_enabled()
+        or native._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def refuse_tracers(x: object) -> None:
+    """For a function with no operator, of which a trace would hold only the allocations."""
+    if not needs_operator(x) or (torch := sys.modules["torch"]).compiler.is_dynamo_compiling():
+        return  # torch.compile ends its graph at the call, and runs it
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    if modes and not any(mode.is_infra_mode() for mode in modes) and not torch._C._is_tracing():
+        return  # such as a counter of operations
+    raise NotImplementedError(
+        "got a tensor that torch is tracing or transforming, but an oracle or a simulation "
+        "cannot be recorded; wanted a call outside the traced function"
+    )
 
 
 def tracked(arrays: Iterable[object]) -> bool:
-    """Whether autograd, in either mode, is tracking any of them."""
+    """Whether autograd is recording what happens to any of them."""
     torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    if torch.is_grad_enabled():
+    if torch is not None and torch.is_grad_enabled():
         for x in arrays:
-            if getattr(x, "requires_grad", False):
+            if isinstance(x, torch.Tensor) and x.requires_grad:
                 return True
+    return False
+
+
+def refuse_tangents(inputs: NamedTuple) -> None:
+    """Forward-mode autograd would take an op's tangent for zero. A transform may hide one."""
+    torch = sys.modules["torch"]
     forward = torch.autograd.forward_ad
-    return forward._current_level >= 0 and any(
-        isinstance(x, torch.Tensor) and forward.unpack_dual(x).tangent is not None for x in arrays
-    )
+    if forward._current_level < 0:
+        return
+    hidden = torch._C._are_functorch_transforms_active()
+    for name, x in zip(inputs._fields, inputs, strict=True):
+        if is_tensor(x) and (hidden or forward.unpack_dual(x).tangent is not None):
+            raise NotImplementedError(
+                f"{name}: got a tensor in forward-mode autograd, for which lastbit gives no "
+                "derivative; wanted a detached tensor"
+            )
 
 
 def refuse_gradients(**arrays: object) -> None:
     """A gradient that lastbit does not give is an error, and not a cut in the graph."""
     for name, x in arrays.items():
-        if tracked([x]):
+        if getattr(x, "requires_grad", False) and tracked([x]):
             raise NotImplementedError(
                 f"{name}: got a tensor that requires a gradient, but lastbit gives none for it; "
                 "wanted a detached tensor, or a call under torch.no_grad()"

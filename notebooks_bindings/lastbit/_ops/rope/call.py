@@ -74,7 +74,8 @@ def rope(
 
 def _rotate_in_place(inputs: RopeInputs, recipe: Recipe, check_positions: bool) -> None:
     given = {"q": inputs.q} if inputs.k is None else {"q": inputs.q, "k": inputs.k}
-    if state.needs_operator(inputs.q):
+    observed = not state.unobserved(inputs)
+    if observed and state.needs_operator(inputs.q):
         new_q, new_k = dispatch.call(ROTATE, inputs, recipe, check_positions)
         new = {"q": new_q, "k": new_k}
         for name, x in given.items():
@@ -84,8 +85,7 @@ def _rotate_in_place(inputs: RopeInputs, recipe: Recipe, check_positions: bool) 
             x.copy_(new[name])
         return
     tracked = []
-    if state.tracked(inputs):
-        dispatch.require_differentiable(ROTATE, inputs)
+    if observed and dispatch.needs_gradients(ROTATE, inputs):
         tracked = [name for name, x in given.items() if state.tracked([x])]
     for name in tracked:
         state.require_overwritable(name, given[name])

@@ -1,15 +1,36 @@
 """RoPE's cos and sin tables, with the FP32 arithmetic of HF's rotary embeddings on a Hopper GPU."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lastbit import _core
-from lastbit._base.arrays import Array, DTypeLike, dtype_name, indices, is_tensor
-from lastbit._torch import state
+from lastbit._base.arrays import Array, DTypeLike, dtype_name, empty_like, indices, is_tensor
+from lastbit._torch import dispatch
+from lastbit._torch.operator import Operator
 
-from .config import read_rope_config
+from .config import RopeConfig, read_rope_config
 from .hf_config import ConfigLike
+
+
+class TableInputs(NamedTuple):
+    position_ids: Array
+    inv_freq: Array | None
+    dtype: str
+
+
+def _run(inputs: TableInputs, config: RopeConfig) -> tuple[Array, Array]:
+    return _core.rope_tables(config, inputs.position_ids, inputs.inv_freq, inputs.dtype)
+
+
+def _shapes(inputs: TableInputs, config: RopeConfig) -> tuple[Array, Array]:
+    pairs = (config.width + 1) // 2
+    shape = (*inputs.position_ids.shape[-2:], pairs if config.layout == "pair" else 2 * pairs)
+    cos = empty_like(inputs.position_ids, inputs.dtype, shape)
+    return cos, empty_like(cos)
+
+
+MAKE_TABLES = Operator("rope_tables", _run, _shapes)
 
 
 def rope_tables(
@@ -37,9 +58,11 @@ def rope_tables(
             position plus one, which on a GPU means waiting for it.
     """
     positions = positions_of(position_ids)
-    state.refuse_gradients(position_ids=positions, inv_freq=inv_freq)
     parameters = read_rope_config(config, layer_type, seq_len, positions, inv_freq, layout)
-    return _core.rope_tables(parameters, positions, inv_freq, dtype_name(dtype))
+    cos, sin = dispatch.call(
+        MAKE_TABLES, TableInputs(positions, inv_freq, dtype_name(dtype)), parameters
+    )
+    return cos, sin
 
 
 def rope_frequencies(

@@ -1,9 +1,10 @@
 """Reads RoPE's parameters from an HF config, in every spelling, as transformers 5.17 reads them."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Array, is_tensor
 
 from .hf_config import ConfigLike, TextModel, count, number, text_model, without_nulls
 
@@ -104,6 +105,8 @@ def _length(seq_len: int | None, positions: Array | None) -> int:
         return seq_len
     if positions is None or 0 in positions.shape:
         return 0
+    if is_tensor(positions) and sys.modules["torch"].jit.is_tracing():
+        raise ValueError("seq_len: got None, wanted a length: a trace would keep this call's")
     return int(number("position_ids", float(positions.max()))) + 1
 
 

@@ -2,6 +2,6 @@
 
 from lastbit._ops.spec import Spec
 
-from . import oracle
+from . import call, oracle
 
-TABLES = Spec("rope_tables", oracle.rope_tables)
+TABLES = Spec("rope_tables", oracle.rope_tables, operators=(call.MAKE_TABLES,))
