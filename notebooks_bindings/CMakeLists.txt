@@ -14,6 +14,7 @@ endif()
 if(SKBUILD)
   set_target_properties(_core PROPERTIES UNITY_BUILD ON)  # compiles pybind11 once, not for each file
   install(TARGETS _core LIBRARY DESTINATION lastbit COMPONENT python)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION lastbit COMPONENT python)
 else()
   # In a checkout the module lands in the package, which then imports from PYTHONPATH.
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/lastbit)

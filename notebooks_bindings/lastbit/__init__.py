@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _core, cases, oracle, simulate
 from ._base.compare import Comparison, Difference, assert_bit_equal, compare
+from ._base.headers import get_include
 from ._base.profiles import ParityWarning, profile_for
 from ._ops.conv.call import causal_conv1d, causal_conv1d_update
 from ._ops.gdn.call import chunk_gated_delta_rule, gated_delta_rule, recurrent_gated_delta_rule
@@ -47,6 +48,7 @@ __all__ = [
     "chunk_gated_delta_rule",
     "compare",
     "gated_delta_rule",
+    "get_include",
     "oracle",
     "patch",
     "profile_for",

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export.add_argument(
         "--stages", action="store_true", help="add the chunked rule's intermediates"
     )
-    verdict_flags.add_contract(export)
+    verdict_flags.add_contract(export, calls=False)
     verify = actions.add_parser(
         "verify", help="give the verdict on a back end's outputs", allow_abbrev=False
     )

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from lastbit import _core, cases
-from lastbit._base import machine
+from lastbit._base import eager, machine
+from lastbit._base.headers import get_include
 from lastbit._base.profiles import DEFAULT_PROFILE, ParityWarning, profile_for
 from lastbit._evidence import recorded
 from lastbit._evidence.recorded import Entry, digest
-from lastbit._hf import eager
 from lastbit._ops.gdn.call import chunk_gated_delta_rule, recurrent_gated_delta_rule
 
 _PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "fla-core", "kernels")
@@ -132,6 +132,7 @@ def run(_: argparse.Namespace) -> int:
     versions = machine.versions(*_PACKAGES)
     facts = versions | {name: "not installed" for name in _PACKAGES if name not in versions}
     facts["build"] = "with CUDA kernels" if _core.built_with_cuda else "CPU-only"
+    facts["headers"] = get_include()
     facts["CPU"] = f"{platform.machine()}, {_core.cpu_instruction_set()}"
     facts["GPU"] = gpu or ("none" if "torch" in versions else "unknown without torch")
     for name, fact in facts.items():

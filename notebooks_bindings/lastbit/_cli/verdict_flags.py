@@ -9,6 +9,8 @@ from lastbit._base.files import prepare_file, write_text
 from lastbit.checker._contract import PRECISIONS
 from lastbit.checker._verdict import Verdict
 
+FAILURES = Path("lastbit-failures")
+
 
 def _words(text: str) -> list[str]:
     return text.replace(",", " ").split()
@@ -36,7 +38,8 @@ def _convention(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def add_contract(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+def add_contract(parser: argparse.ArgumentParser, *, calls: bool) -> "argparse._ArgumentGroup":
+    """`calls` is for a command that can call a kernel."""
     group = parser.add_argument_group("what the kernel supports, and what is asked of it")
     add = group.add_argument
     add("--dtypes", type=_words, action="extend", metavar="A,B", help="the inputs' dtypes")
@@ -49,6 +52,8 @@ def add_contract(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     bits = group.add_mutually_exclusive_group().add_argument
     bits("--exact", action="store_const", const=True, help="ask for eager's bits")
     bits("--recipe", dest="exact", metavar="NAME", help="ask for this recipe's bits")
+    if calls:
+        bits("--exact-as", dest="exact", metavar="KERNEL", help="ask for this other kernel's bits")
     add("--case", type=Path, action="append", default=[], metavar="FILE", help="a case of your own")
     add("--seed", type=int, help="picks the suite's random values (default: 0)")
     return group
@@ -65,7 +70,7 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save-to",
         type=Path,
-        default=Path("lastbit-failures"),
+        default=FAILURES,
         metavar="DIR",
         help="where failing cases go (default: %(default)s)",
     )

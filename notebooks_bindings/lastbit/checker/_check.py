@@ -5,6 +5,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -16,43 +17,41 @@ from lastbit._base.progress import Progress, reporting
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
 
-from ._contract import PRECISIONS, one_of
+from ._contract import EXACT_AS_FUNCTION, PRECISIONS, one_of
 from ._examination import Examination
+from ._invariance import invariance_of
 from ._judge import judge
-from ._kernel import Kernel
-from ._op import Op
+from ._kernel import DECLARATION, Function, Handling, Host, Kernel
+from ._loading import Source, hosted, names_a_kernel
+from ._op import Need, Op
 from ._ops import OPS, op_for
+from ._run import run
 from ._shrink import shrink
 from ._trial import Fault, Trial
 from ._verdict import Finding, Verdict
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Declared = TypeVar("Declared", bound=Function)
 Cases: TypeAlias = Iterable[PathLike | Case | Mapping[str, Any]]
 SaveTo: TypeAlias = PathLike | Literal[False] | None
 
-_DECLARATION = "_lastbit_declaration"
 MAX_CASE_ELEMENTS = 2**28
+_DAY = 86400
 
 
-def declare(op: str, **options: Any) -> Callable[[Function], Function]:
+def declare(op: str, **options: Any) -> Callable[[Declared], Declared]:
     """A decorator that keeps `check`'s options with a kernel, where the command line finds them."""
-    op_for(op, {name: x for name, x in options.items() if name not in ("arrays", "device")})
+    op_for(op, {name: x for name, x in options.items() if name not in Handling._fields})
 
-    def decorate(fn: Function) -> Function:
-        setattr(fn, _DECLARATION, (op, options))
+    def decorate(fn: Declared) -> Declared:
+        setattr(fn, DECLARATION, (op, options))
         return fn
 
     return decorate
 
 
-def declaration_of(fn: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
-    op, options = getattr(fn, _DECLARATION, (None, {}))
-    return op, dict(options)
-
-
 def check(
     op: str,
-    fn: Callable[..., Any],
+    fn: Source,
     *,
     dtypes: Sequence[DTypeLike] | DTypeLike = None,
     sizes: Sequence[int | tuple[int, int]] | int | None = None,
@@ -66,11 +65,13 @@ def check(
     lacks: Sequence[str] | None = None,
     inplace: bool | None = None,
     precision: str | None = None,
-    exact: bool | str | None = None,
+    exact: bool | Source | None = None,
     cases: Cases = (),
     seed: int | None = None,
     save_to: SaveTo = None,
     progress: Progress = True,
+    isolate: bool = False,
+    timeout: float | None = None,
 ) -> Verdict:
     """Says whether a kernel is right and, if it is not, why. There is no tolerance to choose.
 
@@ -82,6 +83,9 @@ def check(
             "gated_delta_rule"  fn(q, k, v, g=, beta=, initial_state=, output_final_state=,
                                    use_qk_l2norm_in_kernel=) -> (out, state)
             "tri_inverse"       fn(l) -> inverse
+
+            It may be named as `lastbit check` names it, such as "libmine.so:symbol", and then
+            runs in a child process.
         dtypes: Those of the inputs. The first gets the whole suite, the others its hard cases.
         sizes: Head or matrix sizes. A pair is (K, V), or RoPE's (head size, rotary width).
         heads: The only head count that it takes. A pair is (value or query heads, key heads).
@@ -94,13 +98,18 @@ def check(
         lacks: Features not to try.
         inplace: It may overwrite its inputs.
         precision: The loosest class that passes: "float32", "float16" or "bfloat16".
-        exact: True asks for eager's bits, and a recipe's name for that recipe's.
+        exact: True asks for eager's bits, a recipe's name for that recipe's, and another kernel,
+            given as `fn` is, for that kernel's.
         cases: More cases: dicts of keywords, `Case`s or files from `lastbit.cases.save`, all in
             the declared conventions, or files from `lastbit.capture`, which are in their model's.
         seed: Picks the suite's random values.
         save_to: The folder for failing cases: a new temporary one by default, and none if False.
         progress: True shows a bar once a run is long, False shows nothing, and a function is called
             with the share done.
+        isolate: Call the kernel in a child process, so that a crash, a hang or a CUDA fault is a
+            finding and the check goes on.
+        timeout: The seconds after which a call counts as a hang; 120 by default. It implies
+            `isolate`.
     """
     options = {
         "dtypes": dtypes,
@@ -117,36 +126,39 @@ def check(
         "precision": precision,
         "exact": exact,
         "seed": seed,
+        "timeout": timeout,
     }
-    kernel = _kernel(op, fn, options)
-    with np.errstate(all="ignore"):
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        kernel, original = _kernels(stack, op, fn, options, isolate)
         trials = [*kernel.op.trials, *user_trials(kernel.op, cases)]
-        return _run(kernel, trials, left_out(kernel.op), save_to, progress)
+        return _run(kernel, original, trials, left_out(kernel.op), save_to, progress)
 
 
 def replay(
     case: PathLike | Case,
-    fn: Callable[..., Any],
+    fn: Source,
     *,
     device: Any = None,
     arrays: str | None = None,
+    isolate: bool = False,
+    save_to: SaveTo = False,
     **contract: Any,
 ) -> Verdict:
     """Checks a kernel on one case alone. A finding's case brings the contract that it failed under,
-    which `check`'s keywords for a contract amend."""
+    which `check`'s keywords amend."""
     if not isinstance(case, Case | str | os.PathLike):
         raise TypeError(f"case: got {type(case).__name__}, wanted a Case or a path")
     loaded = case if isinstance(case, Case) else case_file.load(case)
     given = {name: x for name, x in contract.items() if x is not None}
     options = loaded.notes.get("contract", {}) | given | {"device": device, "arrays": arrays}
-    kernel = _kernel(loaded.op, fn, options)
-    with np.errstate(all="ignore"):
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        kernel, original = _kernels(stack, loaded.op, fn, options, isolate)
         if "trial" in loaded.notes:
             # Whatever the case needs is no longer optional.
             trial = replace(trial_in(loaded, str(case)), features=())
         else:
             (trial,) = user_trials(kernel.op, [loaded])
-        return _run(kernel, [trial], {}, False, False)
+        return _run(kernel, original, [trial], {}, save_to, False)
 
 
 def trial_in(case: Case, source: str) -> Trial:
@@ -214,16 +226,41 @@ def _user_trial(
     return trial
 
 
-def _kernel(op: str, fn: Callable[..., Any], options: Mapping[str, Any]) -> Kernel:
-    one_of("op", op, OPS)
-    if not callable(fn):
-        raise TypeError(f"fn: got {type(fn).__name__}, wanted a function")
-    declared_op, declared = declaration_of(fn)
+def kernel_in(host: Host, op: str, options: Mapping[str, Any]) -> Kernel:
+    """The host's kernel under its declaration, as amended by `check`'s keywords."""
+    _, _, declared_op, declared, sees_every_input = host.description
     if declared_op not in (None, op):
         raise ValueError(f"op: got {op!r}, wanted {declared_op!r}, as the kernel declares")
-    merged = declared | {name: x for name, x in options.items() if x is not None}
-    arrays, device = merged.pop("arrays", None), merged.pop("device", None)
-    return Kernel(op_for(op, merged), fn, arrays, device)
+    merged = {**declared, **{name: x for name, x in options.items() if x is not None}}
+    handling = Handling(*(merged.pop(name, None) for name in Handling._fields))
+    timeout = handling.timeout
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= _DAY):
+        raise ValueError(f"timeout: got {timeout!r}, wanted more than 0 and up to {_DAY} seconds")
+    checked = op_for(op, merged)
+    if not sees_every_input:
+        optional = {f for f, need in checked.features.items() if need is not Need.REQUIRED}
+        optional |= checked.features.keys() & {"model_layout"}
+        lacks = optional.difference(checked.contract.supports).union(checked.contract.lacks)
+        checked = op_for(op, merged | {"lacks": lacks})
+    return Kernel(checked, host, handling)
+
+
+def _kernels(
+    stack: ExitStack, op: str, fn: Source, options: Mapping[str, Any], isolate: bool
+) -> tuple[Kernel, Kernel | None]:
+    """The kernel, and the original whose bits it must have. Their processes end with `stack`."""
+    one_of("op", op, OPS)
+    isolate = one_of("isolate", isolate, (True, False)) or options.get("timeout") is not None
+    host = stack.enter_context(hosted("fn", fn, isolate=isolate))
+    exact = options.get("exact")
+    if not names_a_kernel(exact):
+        return kernel_in(host, op, options), None
+    kernel = kernel_in(host, op, {**options, "exact": EXACT_AS_FUNCTION})
+    theirs = stack.enter_context(hosted("exact", exact, isolate=isolate))
+    # It gets the same cases, on its own kind of arrays if it declares one.
+    own = {n: x for n, x in theirs.description.declaration.items() if n in Handling._fields}
+    handling = Handling(**own) if own.keys() & {"arrays", "device"} else kernel.handling
+    return kernel, Kernel(kernel.op, theirs, handling)
 
 
 class Saver:
@@ -262,23 +299,27 @@ class Saver:
 
 def _run(
     kernel: Kernel,
+    original: Kernel | None,
     trials: Sequence[Trial],
     untested: Mapping[str, str],
     save_to: SaveTo,
     progress: Progress,
 ) -> Verdict:
     saver = Saver(save_to, kernel)
-    name = getattr(kernel.fn, "__name__", type(kernel.fn).__name__)
-    with reporting(progress, f"checking {name}", delay=1.0) as report:
+    with reporting(progress, f"checking {kernel.name}", delay=1.0) as report:
         advance = report or (lambda _: None)
-        outcomes, refused = kernel.run(trials, lambda done: advance(0.6 * done))
+        outcomes, refused = run(kernel, trials, lambda done: advance(0.6 * done))
         verdict = judge(
             kernel.op,
-            name,
+            kernel.name,
             outcomes,
             {**refused, **untested},
             saver,
             lambda d: advance(0.6 + 0.3 * d),
+            original,
         )
+        if len(trials) > 1 and all(finding.part == "parity" for finding in verdict.findings):
+            holds, notes = invariance_of(kernel, outcomes)
+            verdict = replace(verdict, invariance=holds, notes=(*verdict.notes, *notes))
         advance(1.0)
     return verdict

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 PRECISIONS = ("float32", "float16", "bfloat16")
 """The precision classes, tightest first. "float16" stands for TF32 too."""
 
+EXACT_AS_FUNCTION = "function"
+"""What a contract holds where `exact=` was another kernel, which cannot be stored."""
+
 MAX_SIZE = 256
 MAX_HEADS = 128
 
@@ -117,7 +120,7 @@ def contract_of(op: "type[Op]", options: Mapping[str, Any]) -> Contract:
     given["inplace"] = bool(one_of("inplace", given.get("inplace", False), (True, False)))
     if "precision" in given:
         one_of("precision", given["precision"], PRECISIONS)
-    if not isinstance(given.get("exact", False), bool):
-        one_of("exact", given["exact"], op.recipes)
+    if not isinstance(exact := given.get("exact", False), bool) and exact != EXACT_AS_FUNCTION:
+        one_of("exact", exact, op.recipes)
     given["seed"] = _integer("seed", given.get("seed", 0), 0, 2**32 - 1)
     return Contract(**given)

@@ -19,6 +19,7 @@ from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
 
 from ._check import Cases, Saver, SaveTo, left_out, trial_in, user_trials
+from ._contract import EXACT_AS_FUNCTION
 from ._judge import judge
 from ._op import Need, Op
 from ._ops import op_for
@@ -93,6 +94,8 @@ def export_cases(
     for name in ("max_tokens", "token_multiple"):
         if value := getattr(checked.contract, name):
             raise ValueError(f"{name}: got {value}, wanted None: a back end feeds its own kernel")
+    if checked.contract.exact == EXACT_AS_FUNCTION:
+        raise ValueError(f"exact: got {EXACT_AS_FUNCTION!r}, wanted True or a recipe's name")
     for feature in set(checked.contract.supports) & set(_LIVE_FEATURES):
         raise ValueError(f"supports: got {feature!r}, wanted a feature that files can show")
     folder = Path(directory).resolve()
@@ -161,7 +164,7 @@ def _read_npy(path: Path) -> Array:
             x = np.lib.format.read_array(file, allow_pickle=False)
     except FileNotFoundError:
         raise FileNotFoundError(f"{path}: got no such file, wanted an array") from None
-    except (ValueError, EOFError, MemoryError) as error:
+    except Exception as error:  # NumPy parses the header as Python, and lets any error through
         raise ValueError(
             f"{path}: got a truncated or unreadable file ({error}), wanted .npy"
         ) from None

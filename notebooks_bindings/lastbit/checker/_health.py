@@ -24,11 +24,11 @@ def problems(examination: Examination) -> Iterator[Fault]:
         if outcome.problem == "unreadable output":
             groups[outcome.problem, ""].append(outcome)
         elif (
-            outcome.problem and outcome.trial.layout == "broadcast" and control and control.results
+            outcome.refused and outcome.trial.layout == "broadcast" and control and control.results
         ):
             text = f"The backward pass fails only on a gradient of stride 0: {outcome.error}"
             yield Fault("health", "backward", "broadcast gradient", text, outcome.trial)
-        elif outcome.problem:
+        elif outcome.problem not in ("", "not run"):
             groups[_type_of(outcome)].append(outcome)
     for key, group in groups.items():
         count = f"{len(group)} of {len(examination.outcomes)} cases"
@@ -39,6 +39,8 @@ def problems(examination: Examination) -> Iterator[Fault]:
         names = ", ".join(o.trial.name for o in group[:_MAX_NAMED_ERRORS])
         more = ", ..." if group[_MAX_NAMED_ERRORS:] else ""
         text = f"No result for {count} ({names}{more}): {group[0].error}"
+        if key[0] == "hangs":
+            text += ". If it only needs longer, as to compile, raise timeout"
         text += _hint(examination, group)
 
         def shown_by(outcome: Outcome, key: tuple[str, str] = key) -> bool:

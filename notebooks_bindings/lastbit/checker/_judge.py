@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from . import _health
 from ._bounds import GRADIENT_MULTIPLE, MULTIPLE
 from ._examination import Examination
+from ._kernel import Kernel
 from ._op import Op
 from ._parity import Parity, parity_of
 from ._symptoms import faults_of
@@ -31,11 +32,12 @@ def judge(
     untested: Mapping[str, str],
     finish: Callable[[Examination, Fault], Finding],
     advance: Callable[[float], None],
+    original: Kernel | None = None,
 ) -> Verdict:
-    """`finish` gives each fault its saved case."""
+    """`finish` gives each fault its saved case. `original` is the function given as `exact=`."""
     examination = Examination(op, outcomes, advance)
     faults = faults_of(examination)
-    parity = parity_of(op, examination.judged)
+    parity = parity_of(op, examination.judged, original)
     faults += [parity.fault] if parity.fault else []
     precision = {
         dtype: examination.class_met(o for o in examination.judged if o.trial.dtype == dtype)
@@ -148,7 +150,7 @@ def _parity_part(examination: Examination, parity: Parity) -> Part:
     required = bool(examination.op.contract.exact)
     if examination.reader.deviations and not required:
         return Part(INCONCLUSIVE, False, "the faults found change the results")
-    status = PASS if parity.recipes else INCONCLUSIVE
+    status = PASS if parity.recipes or parity.as_original else INCONCLUSIVE
     return Part(status if parity.cases else NOT_TESTED, required, parity.detail)
 
 

@@ -1,146 +1,225 @@
-"""Drives a kernel that Python can call."""
+"""Calls a kernel on one trial, and turns whatever it does into an outcome."""
 
+import functools
 import importlib.util
 import inspect
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from lastbit._base.arrays import FLOAT_DTYPES, Array, to_numpy
-from lastbit._base.profiles import ParityWarning
+from lastbit._base.arrays import FLOAT_DTYPES, Array, is_tensor, numpy_dtype, to_numpy, to_torch
+from lastbit._base.profiles import parity_unwarned
 
 from . import _layouts
 from ._contract import one_of
-from ._op import Need, Op, WrongReturnError
-from ._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial, by_stem, difference
+from ._op import Op, WrongReturnError
+from ._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
 
-_MAX_ERROR_LENGTH = 300
-_EXTRA_REPEATS = 6
+Function: TypeAlias = Callable[..., Any]
+"""The user's own."""
+
+DECLARATION = "_lastbit_declaration"
+"""The attribute in which `declare` keeps a function's op and options."""
+MAX_ERROR_LENGTH = 300
 
 
-def parameters_of(fn: Callable[..., Any]) -> list[str]:
+class Description(NamedTuple):
+    """What is known of a kernel before it is called."""
+
+    name: str
+    parameters: tuple[str, ...]
+    op: str | None
+    declaration: Mapping[str, Any]
+    sees_every_input: bool = True
+    """A C function overlooks a field or a stride that it does not know, and so cannot refuse it."""
+
+
+class Handling(NamedTuple):
+    """The keywords of `check` that say how to call a kernel, and are no part of its contract."""
+
+    arrays: str | None = None
+    device: Any = None
+    timeout: float | None = None
+
+
+class Reply(NamedTuple):
+    """An `Outcome` without its trial, which the caller has already."""
+
+    results: Arrays
+    problem: str = ""
+    error: str = ""
+    overwritten: tuple[str, ...] = ()
+    overrun: tuple[str, ...] = ()
+
+
+class Host(Protocol):
+    """The process in which a kernel lives: this one, or a child."""
+
+    description: Description
+
+    def prepare(self, op: Op, handling: Handling) -> str | None:
+        """Comes before any call. Returns the torch device, or None for NumPy."""
+
+    def call(self, trial: Trial) -> Reply: ...
+
+
+class Kernel:
+    """A kernel as an op under a contract."""
+
+    def __init__(self, op: Op, host: Host, handling: Handling) -> None:
+        self.op = op
+        self.name = host.description.name
+        self.parameters = host.description.parameters
+        self.handling = handling
+        self.device = host.prepare(op, handling)
+        self._host = host
+
+    def call(self, trial: Trial) -> Outcome:
+        """One call. Whatever goes wrong in it is part of the outcome."""
+        return Outcome(trial, **self._host.call(trial)._asdict())
+
+
+def parameters_of(fn: Function) -> tuple[str, ...]:
     try:
-        return list(inspect.signature(fn).parameters)
+        return tuple(inspect.signature(fn).parameters)
     except (TypeError, ValueError):  # a compiled function may have no signature
-        return []
+        return ()
 
 
-def _device(arrays: str | None, device: Any) -> str | None:
-    """The torch device, or None for NumPy."""
-    name = "cpu" if device is None else str(device)
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:MAX_ERROR_LENGTH]
+
+
+def _device(handling: Handling) -> str | None:
+    name, arrays = "cpu" if handling.device is None else str(handling.device), handling.arrays
     if arrays is None:
         arrays = "torch" if name != "cpu" or importlib.util.find_spec("torch") else "numpy"
     if one_of("arrays", arrays, ("torch", "numpy")) == "numpy":
         one_of("device", name, ["cpu"])
         return None
-    import torch
-
-    try:
-        torch.zeros(1, device=name).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(
-            f"device: got {name!r}, wanted one that torch can use ({reason})"
-        ) from None
+    if reason := _why_unusable(name):
+        raise ValueError(f"device: got {name!r}, wanted one that torch can use ({reason})")
     return name
 
 
-def _copied(name: str, x: Any) -> Array:
-    array = to_numpy(x) if hasattr(x, "shape") else None
-    if array is None or array.dtype.name not in FLOAT_DTYPES:
-        got = type(x).__name__ if array is None else array.dtype.name
-        raise WrongReturnError(f"{name}: got {got}, wanted an array of floats")
-    return array.copy()
+def _why_unusable(device: str) -> str:
+    import torch
+
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        return str(error).splitlines()[0]
+    return ""
 
 
-class Kernel:
-    def __init__(self, op: Op, fn: Callable[..., Any], arrays: str | None, device: Any) -> None:
-        self.op = op
-        self.fn = fn
-        self.device = _device(arrays, device)
+def _values(x: Array) -> Array:
+    """An array of any library as a new NumPy array, in this machine's byte order."""
+    try:
+        array = to_numpy(x)
+    except (TypeError, ValueError, RuntimeError):
+        # NumPy cannot see MLX's BF16 or CuPy's memory. Python's floats hold any of their values.
+        return np.array(x.tolist(), numpy_dtype(str(x.dtype).rpartition(".")[2]))
+    return array.astype(array.dtype.newbyteorder("="), order="C")
 
-    def call(self, trial: Trial) -> Outcome:
-        """One call. Whatever the kernel raises is part of the outcome."""
-        outcome = Outcome(trial)
+
+def _result(name: str, x: object) -> Array:
+    got = type(x).__name__
+    if hasattr(x, "shape"):
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ParityWarning)
-                results = self._far(trial) if trial.layout == "far" else self._near(outcome)
-            copies = {name: _copied(name, x) for name, x in results.items() if x is not None}
-            outcome.results = self.op.tidy(trial, copies)
+            array = _values(x)
+        except Exception as error:  # a foreign type may raise anything
+            got = f"a {got} that cannot be read ({one_line(error)})"
+        else:
+            if array.dtype.name in FLOAT_DTYPES:
+                return array
+            got = array.dtype.name
+    raise WrongReturnError(f"{name}: got {got}, wanted an array of floats")
+
+
+class ThisProcess:
+    """The host of a kernel that is called directly."""
+
+    _device_is_lost = False
+
+    def __init__(self, fn: Function) -> None:
+        op, declaration = getattr(fn, DECLARATION, (None, {}))
+        name = str(getattr(fn, "__name__", type(fn).__name__))
+        self.description = Description(name, parameters_of(fn), op, declaration)
+
+        @functools.wraps(fn, assigned=(), updated=())
+        def with_known_arrays(*arguments: object, **options: object) -> object:
+            return self._known(fn(*arguments, **options))
+
+        self._fn: Function = with_known_arrays
+
+    def prepare(self, op: Op, handling: Handling) -> str | None:
+        self._op, self._device = op, _device(handling)
+        return self._device
+
+    def call(self, trial: Trial) -> Reply:
+        if self._device_is_lost:
+            return Reply({}, "not run", "the device is unusable; isolate=True would go on")
+        try:
+            with parity_unwarned(), self._autograd(trial.backward):
+                reply = self._far(trial) if trial.layout == "far" else self._near(trial)
+            copies = {name: _result(name, x) for name, x in reply.results.items() if x is not None}
+            return reply._replace(results=self._op.tidy(trial, copies))
         except WrongReturnError as error:
-            outcome.problem, outcome.error = "wrong return", str(error)
+            problem, text = "wrong return", str(error)
         except (Exception, SystemExit) as error:
-            text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
-            outcome.problem, outcome.error = "raises", text[:_MAX_ERROR_LENGTH]
-        return outcome
+            problem, text = "raises", one_line(error)
+        # After a CUDA fault, every later call in the process fails too.
+        self._device_is_lost = bool(self._device and _why_unusable(self._device))
+        return Reply({}, "device fault" if self._device_is_lost else problem, text)
 
-    def repeat(self, outcome: Outcome, times: int) -> Outcome:
-        for _ in range(0 if outcome.problem else times):
-            again = self.call(outcome.trial)
-            outcome.unrepeatable = again.error or difference(outcome.results, again.results)
-            if outcome.unrepeatable:
-                break
-        return outcome
+    def _known(self, returned: object) -> object:
+        """Another library's arrays as the kind that the kernel takes, which the op can cut, join
+        and hand back to it."""
+        if isinstance(returned, tuple | list):
+            return tuple(map(self._known, returned))
+        if not hasattr(returned, "shape") or is_tensor(returned) or type(returned) is np.ndarray:
+            return returned
+        array = _result("a result", returned)
+        return array if self._device is None else to_torch(array, self._device)
 
-    def run(
-        self, trials: Sequence[Trial], advance: Callable[[float], None]
-    ) -> tuple[list[Outcome], dict[str, str]]:
-        """The outcomes that count, and why each feature that went untested did."""
-        untested = self._out_of_reach(trials)
-        trials = [trial for trial in trials if untested.keys().isdisjoint(trial.features)]
-        outcomes = []
-        for i, trial in enumerate(trials):
-            outcomes.append(self.call(trial))
-            advance((i + 1) / (2 * len(trials)))
-        outcomes = self._without_refusals(outcomes, untested)
-        # Backwards, so that each case follows another one than before, and meets what that left.
-        for i, outcome in enumerate(reversed(outcomes)):
-            if outcome.trial.layout != "far":
-                alone = len(trials) == 1
-                many = alone or outcome.trial.family == "again"
-                self.repeat(outcome, _EXTRA_REPEATS if many else 1)
-            advance(0.5 + (i + 1) / (2 * len(outcomes)))
-        return outcomes, untested
+    def _autograd(self, wanted: bool) -> AbstractContextManager[object]:
+        if self._device is None:
+            return nullcontext()
+        import torch
 
-    def _near(self, outcome: Outcome) -> Arrays:
-        trial = outcome.trial
+        # Leaving inference mode, in which the check itself may run, also turns gradients on.
+        context: AbstractContextManager[object] = (
+            torch.inference_mode(False) if wanted else torch.no_grad()
+        )
+        return context
+
+    def _near(self, trial: Trial) -> Reply:
         placed = {}
         for name, x in trial.inputs.items():
             if isinstance(x, np.ndarray):
                 dense = trial.layout == "broadcast" and not name.startswith(UPSTREAM)
-                placed[name] = _layouts.place(x, "dense" if dense else trial.layout, self.device)
+                placed[name] = _layouts.place(x, "dense" if dense else trial.layout, self._device)
         arguments = trial.inputs | {name: x.array for name, x in placed.items()}
         if trial.backward:
             results = self._with_gradients(arguments, trial)
         else:
-            with self._no_gradients():
-                results = self.op.invoke(self.fn, arguments, trial)
+            results = self._op.invoke(self._fn, arguments, trial)
         changes = {name: x.changes() for name, x in placed.items()}
-        outcome.overwritten = tuple(name for name, (inside, _) in changes.items() if inside)
-        outcome.overrun = tuple(name for name, (_, outside) in changes.items() if outside)
-        return results
+        return Reply(
+            results,
+            overwritten=tuple(name for name, changed in changes.items() if changed.inside),
+            overrun=tuple(name for name, changed in changes.items() if changed.outside),
+        )
 
-    def _far(self, trial: Trial) -> Arrays:
+    def _far(self, trial: Trial) -> Reply:
         """The case as the last rows of a batch whose largest array passes 2^31 elements."""
         arrays = {name: x for name, x in trial.inputs.items() if isinstance(x, np.ndarray)}
         rows = -(-_layouts.FAR // max(x[0].size for x in arrays.values()))
-        far = {name: _layouts.behind_zeros(x, rows, self.device) for name, x in arrays.items()}
-        with self._no_gradients():
-            results = self.op.invoke(self.fn, trial.inputs | far, trial)
-        return {name: x if x is None else x[rows:] for name, x in results.items()}
-
-    def _no_gradients(self) -> AbstractContextManager[Any]:
-        if self.device is None:
-            return nullcontext()
-        import torch
-
-        context: AbstractContextManager[Any] = torch.no_grad()
-        return context
+        far = {name: _layouts.behind_zeros(x, rows, self._device) for name, x in arrays.items()}
+        results = self._op.invoke(self._fn, trial.inputs | far, trial)
+        return Reply({name: x if x is None else x[rows:] for name, x in results.items()})
 
     def _with_gradients(self, arguments: Arrays, trial: Trial) -> Arrays:
         import torch
@@ -152,63 +231,21 @@ class Kernel:
         }
         leaves = {
             name: arguments[name].detach().requires_grad_()
-            for name in self.op.differentiable
+            for name in self._op.differentiable
             if arguments.get(name) is not None
         }
-        with torch.enable_grad():
-            # Clones, since autograd forbids an in-place kernel to write to a leaf.
-            clones = {name: x.clone() for name, x in leaves.items()}
-            results = self.op.invoke(self.fn, arguments | clones, trial)
-            tracked = [name for name in upstream if getattr(results[name], "requires_grad", False)]
-            if not tracked:
-                raise WrongReturnError("the results carry no gradient")
-            gradients = torch.autograd.grad(
-                [results[name] for name in tracked],
-                list(leaves.values()),
-                [upstream[name].to(results[name].dtype) for name in tracked],
-                allow_unused=True,
-            )
+        # Clones, since autograd forbids an in-place kernel to write to a leaf.
+        clones = {name: x.clone() for name, x in leaves.items()}
+        results = self._op.invoke(self._fn, arguments | clones, trial)
+        tracked = [name for name in upstream if getattr(results[name], "requires_grad", False)]
+        if not tracked:
+            raise WrongReturnError("the results carry no gradient")
+        gradients = torch.autograd.grad(
+            [results[name] for name in tracked],
+            list(leaves.values()),
+            [upstream[name].to(results[name].dtype) for name in tracked],
+            allow_unused=True,
+        )
         if gradients[0] is None:
             raise WrongReturnError(f"no gradient reaches {next(iter(leaves))}")
         return results | {GRADIENT + name: x for name, x in zip(leaves, gradients, strict=True)}
-
-    def _out_of_reach(self, trials: Sequence[Trial]) -> dict[str, str]:
-        """The features that there is no use in trying."""
-        untested = {}
-        if self.device is None and any(trial.backward for trial in trials):
-            if self.op.requires("gradients"):
-                raise ValueError("arrays: got 'numpy', wanted 'torch' for a kernel with gradients")
-            untested["gradients"] = "they need torch tensors"
-        for feature, keyword in self.op.keywords.items():
-            first = next((trial for trial in trials if feature in trial.features), None)
-            if first is None or self.op.requires(feature) or keyword in parameters_of(self.fn):
-                continue
-            # HF's own functions swallow any keyword. That is a refusal, and no claim to support it.
-            without = {name: x for name, x in first.inputs.items() if name != keyword}
-            results = self.call(first).results
-            others = self.op.tidy(first, self.call(replace(first, inputs=without)).results)
-            if results and not difference(results, others):
-                untested[feature] = f"the kernel does not name {keyword}, and silently ignores it"
-        return untested
-
-    def _without_refusals(self, outcomes: list[Outcome], untested: dict[str, str]) -> list[Outcome]:
-        declined = dict(self.op.declined(by_stem(outcomes)))
-        declined = {f: why for f, why in declined.items() if not self.op.requires(f)}
-        untested.update(declined)
-        served = {(f, o.trial.dtype) for o in outcomes if not o.problem for f in o.trial.features}
-        kept = []
-        for outcome in outcomes:
-            trial = outcome.trial
-            if not declined.keys().isdisjoint(trial.features):
-                continue
-            optional = [f for f in trial.features if not self.op.requires(f)]
-            excuses = [f for f in optional if (f, trial.dtype) not in served] or [
-                f for f in optional if self.op.features[f] is Need.PIECEMEAL
-            ]
-            if not outcome.problem or not excuses or trial.family == "user":
-                kept.append(outcome)
-            elif untested.keys().isdisjoint(excuses) and any(o.results for o in outcomes):
-                in_part = any(feature == excuses[0] for feature, _ in served)
-                extent = "refused in part, first" if in_part else "refused"
-                untested[excuses[0]] = f"{extent} on {trial.name}: {outcome.error}"
-        return kept

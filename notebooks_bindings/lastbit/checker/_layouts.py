@@ -1,6 +1,7 @@
 """Hands an array to a kernel: a copy, of its kind, on its device, and laid out in some way."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,31 @@ LAYOUTS = {
 }
 FAR = 2**31
 _MARGIN = 16  # keeps a slice aligned for vector loads
+_GUARD = 256  # the elements on each side of a "guarded" array
+_ALIGNMENT = 64  # in bytes, as torch allocates
 _MARKER = 777
+
+
+class Changes(NamedTuple):
+    """Where a kernel wrote."""
+
+    inside: bool
+    outside: bool
+
+
+class _Geometry(NamedTuple):
+    """An array's place in a flat buffer, in elements."""
+
+    length: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def view(self, buffer: Array) -> Array:
+        if is_tensor(buffer):
+            return buffer.as_strided(self.shape, self.strides, self.offset)
+        in_bytes = [stride * buffer.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * buffer.itemsize, in_bytes)
 
 
 @dataclass
@@ -25,21 +50,20 @@ class Placed:
     """What the kernel gets."""
     _buffer: Array
     _before: Array
-    _inside: Array
+    _geometry: _Geometry
 
-    def changes(self) -> tuple[bool, bool]:
-        """Whether the array was written, and whether the memory around it was."""
+    def changes(self) -> Changes:
         bits = f"u{self._before.itemsize}"
         changed = to_numpy(self._buffer).view(bits) != self._before.view(bits)
-        if not changed.any():
-            return False, False
-        return bool(changed[self._inside].any()), bool(changed[~self._inside].any())
+        inside = self._geometry.view(changed)
+        written = bool(inside.any())
+        inside[...] = False
+        return Changes(written, bool(changed.any()))
 
 
-def _laid_out(shape: tuple[int, ...], layout: str) -> tuple[int, int, tuple[int, ...]]:
-    """The buffer's length, and the array's offset and strides in it, in elements."""
+def _laid_out(shape: tuple[int, ...], layout: str) -> _Geometry:
     if layout == "broadcast":
-        return 1, 0, (0,) * len(shape)
+        return _Geometry(1, 0, shape, (0,) * len(shape))
     order = list(range(len(shape)))
     if layout == "swapped" and len(shape) == 4:
         order[1:3] = 2, 1
@@ -51,26 +75,28 @@ def _laid_out(shape: tuple[int, ...], layout: str) -> tuple[int, int, tuple[int,
     for axis in reversed(order):
         strides[axis] = step
         step *= shape[axis] + (2 * margin if axis == order[-1] else 0)
-    return step, margin, tuple(strides)
+    guard = _GUARD if layout == "guarded" else 0
+    return _Geometry(step + 2 * guard, margin + guard, shape, tuple(strides))
+
+
+def _aligned_copy(flat: Array) -> Array:
+    memory = np.empty(flat.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + flat.nbytes].view(flat.dtype)
+    copy[...] = flat
+    return copy
 
 
 def place(x: Array, layout: str, device: str | None) -> Placed:
     """A device of None asks for NumPy. Integers, such as offsets, are always dense."""
     integers = x.dtype.kind in "iu"
-    length, offset, strides = _laid_out(x.shape, "dense" if integers and x.ndim < 2 else layout)
-
-    def view(buffer: Array) -> Array:
-        if is_tensor(buffer):
-            return buffer.as_strided(x.shape, strides, offset)
-        in_bytes = [stride * buffer.itemsize for stride in strides]
-        return np.ndarray(x.shape, buffer.dtype, buffer, offset * buffer.itemsize, in_bytes)
-
-    before = np.full(length, _MARKER, x.dtype)
-    inside = np.zeros(length, bool)
-    view(before)[...] = x
-    view(inside)[...] = True
-    buffer = before.copy() if device is None else to_torch(before.copy(), device)
-    return Placed(view(buffer), buffer, before, inside)
+    geometry = _laid_out(x.shape, "dense" if integers and x.ndim < 2 else layout)
+    before = np.full(geometry.length, _MARKER, x.dtype)
+    geometry.view(before)[...] = x
+    buffer = _aligned_copy(before)
+    if device is not None:
+        buffer = to_torch(buffer, device)
+    return Placed(geometry.view(buffer), buffer, before, geometry)
 
 
 def behind_zeros(x: Array, rows: int, device: str | None) -> Array:

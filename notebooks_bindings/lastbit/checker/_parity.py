@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from lastbit._base.compare import Difference, compare
 
+from ._contract import EXACT_AS_FUNCTION
+from ._kernel import Kernel
 from ._op import Op
-from ._trial import GRADIENT, Fault, Outcome, Trial
+from ._trial import GRADIENT, Arrays, Fault, Outcome, Trial, difference
 
 
 class Parity(NamedTuple):
@@ -16,6 +18,8 @@ class Parity(NamedTuple):
     recipes: tuple[str, ...]
     detail: str
     fault: Fault | None
+    as_original: bool = False
+    """It has the bits of the function given as `exact=`."""
 
 
 class _Mismatch(NamedTuple):
@@ -27,11 +31,15 @@ class _Mismatch(NamedTuple):
 
 
 def _mismatch(op: Op, outcome: Outcome, recipe: str) -> _Mismatch | None:
+    twin = op.twin(outcome.trial, recipe)
+    counted = {n: x for n, x in twin.items() if op.contract.exact or not n.startswith(GRADIENT)}
+    return _mismatch_with(outcome, counted)
+
+
+def _mismatch_with(outcome: Outcome, results: Arrays) -> _Mismatch | None:
     trial = outcome.trial
-    for name, wanted in op.twin(trial, recipe).items():
+    for name, wanted in results.items():
         got = outcome.results.get(name)
-        if name.startswith(GRADIENT) and not op.contract.exact:
-            continue
         if got is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             kind = "missing" if got is None else f"{got.dtype} {list(got.shape)}"
             text = f"{name} is {kind}, not {wanted.dtype} {list(wanted.shape)}"
@@ -62,7 +70,42 @@ def _described(op: Op, matched: Mapping[str, list[str]], everywhere: Sequence[st
     return f"has the bits of {', '.join(some)}" if some else "matches no known recipe"
 
 
-def parity_of(op: Op, outcomes: Sequence[Outcome]) -> Parity:
+def _parity_with(original: Kernel, outcomes: Sequence[Outcome]) -> Parity:
+    def mismatch(outcome: Outcome) -> _Mismatch | None:
+        return _mismatch_with(outcome, original.call(outcome.trial).results)
+
+    compared, failures = 0, []
+    differing: list[tuple[_Mismatch, Arrays]] = []
+    for outcome in sorted(outcomes, key=lambda o: o.trial.family != "ordinary"):
+        theirs = original.call(outcome.trial)
+        if theirs.problem:
+            failures.append(f"{outcome.trial.name}: {theirs.error}")
+            continue
+        compared += 1
+        if found := _mismatch_with(outcome, theirs.results):
+            differing.append((found, theirs.results))
+    detail = f"has the bits of {original.name} on {compared - len(differing)} of {compared} cases"
+    if failures:
+        detail += f"; {original.name} gives no result for {len(failures)} more ({failures[0]})"
+    if not differing:
+        return Parity(compared, (), detail, None, as_original=compared > 0)
+    first, wanted = differing[0]
+    evidence = f"It {detail}. On {first.trial.name}, {first.text}."
+    if difference(wanted, original.call(first.trial).results):
+        evidence += f" {original.name} does not repeat its own bits there."
+
+    def shown_by(outcome: Outcome) -> bool:
+        return not outcome.problem and mismatch(outcome) is not None
+
+    fault = Fault("parity", "parity", "bits differ", evidence, first.trial, shown_by)
+    return Parity(compared, (), detail, fault)
+
+
+def parity_of(op: Op, outcomes: Sequence[Outcome], original: Kernel | None) -> Parity:
+    if original:
+        return _parity_with(original, outcomes)
+    if op.contract.exact == EXACT_AS_FUNCTION:
+        return Parity(0, (), "the contract asks for another function's bits: give it again", None)
     # Random values come first, since they tell recipes apart at once.
     compared = [o for o in outcomes if o.trial.family != "nan" and not o.trial.cuts]
     compared.sort(key=lambda o: o.trial.family != "ordinary")

@@ -67,6 +67,8 @@ class Trial:
 
 
 RELATIONS = ("causal", "rows", "heads", "strides", "far", "split", "flag", "again")
+FATAL = ("crashes", "exits", "hangs", "device fault")
+"""The problems that cost the kernel its process."""
 
 
 @dataclass(eq=False)
@@ -74,12 +76,22 @@ class Outcome:
     trial: Trial
     results: Arrays = field(default_factory=dict)
     problem: str = ""
-    """Why there are no results: "raises", "wrong return" or "unreadable output"."""
+    """Why there are no results: "raises", "wrong return", "unreadable output", one of `FATAL`, or
+    "not run" after too many of those."""
     error: str = ""
     overwritten: tuple[str, ...] = ()
     overrun: tuple[str, ...] = ()
     """The inputs beside which memory was written."""
     unrepeatable: str = ""
+
+    @property
+    def fatal(self) -> bool:
+        return self.problem in FATAL
+
+    @property
+    def refused(self) -> bool:
+        """Whether it could be the kernel's way to decline an optional feature."""
+        return self.problem in ("raises", "wrong return")
 
 
 def difference(results: Arrays, others: Arrays) -> str:

@@ -78,6 +78,8 @@ class Verdict:
     """Features, and why."""
     notes: tuple[str, ...]
     contract: Mapping[str, Any]
+    invariance: Mapping[str, bool] = field(default_factory=dict)
+    """Whether the bits are invariant to "batching", "packing" and "splitting", where tried."""
 
     @property
     def ok(self) -> bool:

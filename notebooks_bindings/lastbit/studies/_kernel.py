@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from lastbit._base.arrays import Array
-from lastbit.checker import _check
+from lastbit.checker._check import kernel_in
 from lastbit.checker._kernel import Kernel as Driver
+from lastbit.checker._kernel import ThisProcess
 from lastbit.checker._ops.rope.op import GEOMETRY, ROUNDING, head_axis_of
 
 from ._shared import KERNEL, Inputs
@@ -18,7 +19,7 @@ _USUAL_SIZE = (128, 128)
 def _driver(op: str, kernel: Callable[..., Any]) -> Driver:
     if not callable(kernel):
         raise TypeError(f"kernel: got {type(kernel).__name__}, wanted a function")
-    driver = _check._kernel(op, kernel, {})
+    driver = kernel_in(ThisProcess(kernel), op, {})
     if conventions := driver.op.contract.conventions:
         raise ValueError(
             f"kernel: got one with the conventions {dict(conventions)}, wanted HF's: "

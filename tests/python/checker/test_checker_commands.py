@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -33,9 +32,7 @@ def nameless(*arrays): ...
 def project(tmp_path, monkeypatch):
     (tmp_path / "my_kernels.py").write_text(KERNELS)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield tmp_path
-    sys.modules.pop("my_kernels", None)
+    return tmp_path
 
 
 def test_check_prints_json_and_nothing_else(project, capsys):

@@ -30,13 +30,15 @@ def run(tmp_path):
 
 
 @installed
-def test_the_wheel_holds_the_package_and_one_module_and_nothing_else():
+def test_the_wheel_holds_the_package_one_module_and_the_headers_and_nothing_else():
     wanted = {
         path.relative_to(SOURCE.parent).as_posix()
         for path in SOURCE.rglob("*")
         if path.suffix in {".py", ".pyi", ".json", ".typed"}
     }
     wanted.add("lastbit/_core" + sysconfig.get_config_var("EXT_SUFFIX"))
+    headers = (SOURCE.parents[1] / "include" / "lastbit").iterdir()
+    wanted |= {f"lastbit/include/lastbit/{path.name}" for path in headers}
     held = {
         str(path)
         for path in importlib.metadata.files("lastbit")

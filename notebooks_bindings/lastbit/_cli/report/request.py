@@ -12,6 +12,8 @@ from lastbit import cases
 from lastbit._cli import check
 from lastbit._ops.tables.call import rope_frequencies
 from lastbit.checker import _check
+from lastbit.checker._kernel import ThisProcess
+from lastbit.checker._loading import load
 from lastbit.studies import _kernel, _plans
 from lastbit.studies._plans import Plan
 from lastbit.studies._shared import inputs_of
@@ -93,16 +95,13 @@ def _files(paths: list[Path]) -> Iterator[Path]:
 
 def _kernel_in(text: str, device: str | None) -> tuple[str, Callable[..., Any]]:
     op, _, source = text.partition("=")
-    kernel = check._kernel(source if op in OPS else text)
-    if op not in OPS:
-        try:
-            op = check._op_of(kernel)
-        except ValueError:
-            op = ""
+    kernel = load(source if op in OPS else text)
+    description = ThisProcess(kernel).description
+    op = op if op in OPS else check.op_of(description) or ""
     if op not in OPS:
         raise ValueError(f"--kernel: got {text!r}, wanted OP={text}, with one of {', '.join(OPS)}")
     if device is not None:
-        options = _check.declaration_of(kernel)[1] | {"device": device}
+        options = {**description.declaration, "device": device}
         kernel = _check.declare(op, **options)(functools.partial(kernel))
     keywords = {"count": 1} if op == "tri_inverse" else _kernel.fitting(op, kernel)
     _kernel.results(op, kernel, getattr(cases, op)(**keywords))

@@ -1,0 +1,183 @@
+"""A function in a shared library as a kernel. include/lastbit/kernel.h has its signatures."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lastbit._base.arrays import Array, dtype_name, is_tensor, numpy_dtype
+from lastbit._base.headers import get_include
+from lastbit._ops.tables.config import read_rope_config
+
+from . import _layouts
+from ._contract import one_of
+from ._kernel import Description, Handling, ThisProcess
+from ._op import Op, WrongReturnError
+
+_FIELD_TYPES: dict[str, Any] = {
+    "size_t": ctypes.c_size_t,
+    "int64_t": ctypes.c_int64,
+    "double": ctypes.c_double,
+    "char*": ctypes.c_char_p,
+    "const double*": ctypes.POINTER(ctypes.c_double),
+    "const int64_t*": ctypes.POINTER(ctypes.c_int64),
+}
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return Path(get_include(), "lastbit", name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _constant(name: str) -> int:
+    """The value of LASTBIT_`name`."""
+    both = _header("lastbit.h") + _header("kernel.h")
+    return int(re.findall(rf"\bLASTBIT_{name.upper()} = (\d+)", both)[0])
+
+
+class _CArray(ctypes.Structure):
+    """lastbit_array, which never changes."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("shape", ctypes.c_int64 * 8),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("device", ctypes.c_int64),
+    )
+
+
+@functools.cache
+def _struct(op: str) -> type[ctypes.Structure]:
+    types = _FIELD_TYPES | {"const lastbit_array*": ctypes.POINTER(_CArray)}
+    (body,) = re.findall(rf"struct lastbit_{op}_call {{(.*?)}}", _header("kernel.h"), re.DOTALL)
+    declarations = re.findall(r"^  (\w[\w *]*) (\w+);", body, re.MULTILINE)
+    fields = [(name, types[c_type]) for c_type, name in declarations]
+    return type(op, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _c_array(x: Array) -> _CArray:
+    if is_tensor(x):
+        data, strides = x.data_ptr(), x.stride()
+        device = _constant("cuda_0") + x.device.index if x.is_cuda else _constant("cpu")
+    else:
+        data, strides = x.ctypes.data, tuple(stride // x.itemsize for stride in x.strides)
+        device = _constant("cpu")
+    dtype = _constant(str(x.dtype).removeprefix("torch."))
+    c_strides = (ctypes.c_int64 * x.ndim)(*strides)
+    return _CArray(data, dtype, x.ndim, tuple(x.shape), c_strides, device)
+
+
+class CFunction(ThisProcess):
+    """The host of a C function. Its methods named after the ops are that function, as Python
+    kernels are called."""
+
+    def __init__(self, library: str, symbol: str) -> None:
+        # The loader would not look for a bare name in the current folder.
+        path = str(Path(library).resolve()) if Path(library).exists() else library
+        try:
+            self._symbol = ctypes.CDLL(path)[symbol]
+        except OSError as error:
+            raise ImportError(
+                f"kernel: got {library!r}, wanted a library that loads ({error})"
+            ) from None
+        except AttributeError:
+            raise ImportError(
+                f"kernel: got {symbol!r}, wanted a function that {library} exports "
+                '(in C++, declare it extern "C")'
+            ) from None
+        self.description = Description(symbol, (), None, {}, sees_every_input=False)
+
+    def prepare(self, op: Op, handling: Handling) -> str | None:
+        kernels: Mapping[str, Callable[..., Array]] = {
+            "rope": self._rope,
+            "rope_tables": self._rope_tables,
+            "gated_delta_rule": self._gated_delta_rule,
+            "tri_inverse": self._tri_inverse,
+        }
+        self._fn = kernels[one_of("op", op.name, kernels)]
+        if "gradients" in op.contract.supports:
+            raise ValueError("supports: got 'gradients', wanted what a C function can be asked for")
+        kind = one_of("device", str(handling.device or "cpu").partition(":")[0], ("cpu", "cuda"))
+        return super().prepare(op, handling._replace(arrays="numpy" if kind == "cpu" else "torch"))
+
+    def _rope(self, q: Array, k: Array, cos: Array, sin: Array, **options: int) -> list[Array]:
+        inputs = {"q": q, "k": k, "cos": cos, "sin": sin} | options
+        return self._call(inputs, q_out=self._output(q), k_out=self._output(k))
+
+    def _rope_tables(self, config: dict[str, Any], position_ids: Array, dtype: Any) -> list[Array]:
+        parsed = read_rope_config(config, positions=position_ids)
+        inputs = parsed._asdict() | {
+            "position_ids": position_ids,
+            "rope_type": _constant(f"rope_{parsed.rope_type}"),
+            "mrope": _constant(f"mrope_{parsed.mrope}"),
+        }
+        del inputs["layout"]  # it is the declared one
+        entries = parsed.width // 2 if self._op.declared["layout"] == "pair" else parsed.width
+        table = np.empty((*position_ids.shape[-2:], entries), numpy_dtype(dtype))
+        return self._call(inputs, cos=self._output(table), sin=self._output(table))
+
+    def _gated_delta_rule(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        output_final_state: bool,
+        inplace_state: bool = False,
+        **options: Array,
+    ) -> list[Array]:
+        inputs = {"q": q, "k": k, "v": v} | options
+        out = self._output(v)
+        if inplace_state or not output_final_state:
+            pool = options["initial_state"] if inplace_state else None
+            return [*self._call(inputs | {"final_state": pool}, out=out), pool]
+        offsets = options.get("cu_seqlens")
+        sizes = k.shape[3], v.shape[3]
+        if self._op.declared["state_layout"] == "vk":
+            sizes = sizes[::-1]
+        shape = (len(v) if offsets is None else len(offsets) - 1, v.shape[2], *sizes)
+        return self._call(inputs, out=out, final_state=self._output(np.empty(shape, np.float32)))
+
+    def _tri_inverse(self, l: Array) -> Array:
+        return self._call({"l": l}, inverse=self._output(l))[0]
+
+    def _output(self, like: Array) -> _layouts.Placed:
+        """NaNs, which show an element that is never written."""
+        unwritten = np.full(like.shape, np.nan, numpy_dtype(dtype_name(like.dtype)))
+        return _layouts.place(unwritten, "guarded", self._device)
+
+    def _call(self, inputs: Mapping[str, Any], **outputs: _layouts.Placed) -> list[Array]:
+        struct = _struct(self._op.name)
+        types: dict[str, Any] = {field[0]: field[1] for field in struct._fields_}
+        message = ctypes.create_string_buffer(_constant("message_size"))
+        call = struct(ctypes.sizeof(struct), ctypes.cast(message, ctypes.c_char_p))
+        for name, x in {**inputs, **{name: out.array for name, out in outputs.items()}}.items():
+            if x is not None:
+                if name not in types:
+                    raise TypeError(f"a C function has no field for {name}")
+                if hasattr(x, "strides") or is_tensor(x):
+                    x = ctypes.pointer(_c_array(x))
+                elif isinstance(x, tuple):
+                    x = (types[name]._type_ * len(x))(*x)
+                setattr(call, name, x)
+        self._synchronise()
+        status = self._symbol(ctypes.byref(call))
+        self._synchronise()
+        if status:
+            raise RuntimeError(f"it returned {status}: {message.value.decode(errors='replace')}")
+        for name, out in outputs.items():
+            if out.changes().outside:
+                raise WrongReturnError(f"{name}: it wrote beyond the ends of this output")
+        return [out.array for out in outputs.values()]
+
+    def _synchronise(self) -> None:
+        if self._device:
+            import torch
+
+            torch.cuda.synchronize(self._device)
