@@ -92,10 +92,9 @@ enum class SolveOrder : std::uint8_t {
 inline constexpr int solve_block = 8;
 
 /// x_i, from b_i, row i of L and the earlier x.
-template <class Value, class Solved>
-LASTBIT_HD Value substitute(SolveOrder order, int i, Value rest, const float* row,
-                            const Solved& x) {
-  const auto l = [row](int j) { return row[j]; };
+template <class Value, class Row, class Solved>
+LASTBIT_HD Value substitute(SolveOrder order, int i, Value rest, const Row& row, const Solved& x) {
+  const auto l = [&row](int j) { return row[j]; };
   if (order == SolveOrder::dot) return sub_rn(rest, dot_chain<Value>(0, i, l, x));
   int j = 0;
   for (; order == SolveOrder::blocked && j + solve_block <= i; j += solve_block) {
