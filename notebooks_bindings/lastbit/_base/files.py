@@ -47,7 +47,7 @@ def replacing(path: Path) -> Iterator[Path]:
     stream, target = _is_stream(path), path.resolve()
     folder = Path(tempfile.gettempdir()) if stream else target.parent
     folder.mkdir(parents=True, exist_ok=True)
-    scratch = folder / f".lastbit.{uuid.uuid4().hex[:12]}.part"
+    scratch = folder / f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.part"
     with unwinding_on_signals():
         try:
             yield scratch
