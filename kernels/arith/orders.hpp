@@ -22,7 +22,7 @@ LASTBIT_HD Value dot_chain(int begin, int end, const Left& left, const Right& ri
 
 /// cuBLAS ends a matmul by adding +0, so a chain that has underflowed to -0 comes out as +0. That
 /// makes the sign of every zero term irrelevant, and so the terms that causality zeroes may be
-/// skipped.
+/// skipped. products.hpp has the exceptions.
 LASTBIT_HD float finish_product(float chain) { return add_rn(chain, 0.0F); }
 
 /// torch's `sum`. Each of `threads` threads fills a few accumulators and chains them; the threads'

@@ -5,12 +5,15 @@
 
 #include <algorithm>
 
-#include "kernels/arith/orders.hpp"
+#include "kernels/arith/products.hpp"
 #include "support/problems/gdn.hpp"
 
 namespace lastbit::arith {
 
 inline constexpr float l2norm_epsilon = 1e-6F;
+
+/// The count of rows or matrices whose orders a batch-invariant profile gives to every call.
+inline constexpr Index mid_sized_batch = 1024;
 
 LASTBIT_HD int ceil_log2(Index n) {
   if (n <= 1) return 0;
@@ -53,13 +56,13 @@ struct GdnPlan {
   bool norm_in_input_dtype = false;  ///< l2norm rounds each step to q's and k's dtype
   bool inverse_by_rows = false;      ///< U and W come from an explicit inverse, not from solves
   bool invariant = false;            ///< every sequence gets the orders of a mid-sized batch
+  ProductChoices products{};
 
   [[nodiscard]] LASTBIT_HD SequenceOrders orders(const GdnSizes& sizes, Index length,
                                                  DType input = DType::float32) const {
-    constexpr Index mid_sized = 1024;
     const Index heads = sizes.batch * sizes.value_heads;  // HF expands the key heads first
-    const Index rows = invariant ? mid_sized : heads * length;
-    const Index matrices = invariant ? mid_sized : heads * ceil_div(length, chunk);
+    const Index rows = invariant ? mid_sized_batch : heads * length;
+    const Index matrices = invariant ? mid_sized_batch : heads * ceil_div(length, chunk);
     return {row_sum_order(sizes.key_size, rows, norm_in_input_dtype ? input : DType::float32),
             scan_width(chunk, matrices), solve_order(matrices)};
   }

@@ -17,6 +17,7 @@ Parity causal_conv1d(const ConvInputs& inputs, const ConvOutputs& outputs, const
   }
   if (inputs.bias.given())
     return {"for shapes that it gives to cuDNN, eager adds a bias last, not first"};
+  if (inputs.x.shape[1] == 1) return {"eager gives a convolution of one channel to cuDNN"};
   return {device_gap(inputs.x.device)};
 }
 

@@ -29,8 +29,7 @@ Parity run(Rule rule, const GdnInputs& inputs, const GdnOutputs& outputs, const 
 
 void run_eager_pipeline(Rule rule, const GdnProblem& problem, const GdnOptions& options,
                         const Context& context) {
-  const arith::GdnPlan plan =
-      plan_for(options, problem.sizes, followed_chunk_size(options.chunk_size));
+  const arith::GdnPlan plan = plan_for(options, problem, followed_chunk_size(options.chunk_size));
   if (problem.in.q.device != cpu_device) {
     on_gpu([&](auto) {
       (rule == Rule::chunked ? cuda::chunked_gdn : cuda::recurrent_gdn)(problem, plan, context);

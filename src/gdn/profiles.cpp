@@ -4,40 +4,23 @@
 #include <array>
 #include <cmath>
 
+#include "src/common/layouts.hpp"
 #include "src/common/on_gpu.hpp"
+#include "src/gdn/cublas.hpp"
 
 namespace lastbit {
 namespace {
-
-bool measured_size(Index size) {
-  return size == 64 || size == 96 || size == 128 || size == 192 || size == 256;
-}
-
-/// Whether the axes of `view` from `first` on have ever smaller strides.
-bool in_row_major_order(const View& view, int first) {
-  Index previous = 0;
-  for (int axis = view.ndim - 1; axis >= first; --axis) {
-    if (view.shape[axis] == 1) continue;
-    if (view.strides[axis] <= previous) return false;
-    previous = view.strides[axis];
-  }
-  return true;
-}
 
 /// Eager's l2norm adds in another order unless its input's last axis is the innermost in memory.
 /// A cast to FP32 or an expansion of the heads puts it there.
 bool norm_sees_rows(const View& x, const GdnOptions& options, const GdnSizes& sizes) {
   const bool cast = x.dtype != DType::float32 && !row_of(options.profile).plan.norm_in_input_dtype;
-  if (cast || sizes.key_heads != sizes.value_heads) return true;
-  for (int axis = 0; axis < 3; ++axis) {
-    if (x.shape[axis] > 1 && x.strides[axis] != 0 && x.strides[axis] <= x.strides[3]) return false;
-  }
-  return x.strides[3] > 0;
+  return cast || sizes.key_heads != sizes.value_heads || has_last_axis_innermost(x);
 }
 
 std::string_view eager_gap(Rule rule, const GdnInputs& in, const GdnOptions& options,
                            const GdnSizes& sizes) {
-  if (!measured_size(sizes.key_size) || !measured_size(sizes.value_size)) {
+  if (!cublas::is_measured(sizes)) {
     return "head sizes other than 64, 96, 128, 192 and 256 are not covered";
   }
   if (options.l2norm &&
@@ -48,11 +31,14 @@ std::string_view eager_gap(Rule rule, const GdnInputs& in, const GdnOptions& opt
   if (rule == Rule::chunked) {
     if (options.chunk_size != 64) return "chunk sizes other than 64 are not covered";
     if (heads == 1) return "with one head in all, eager's unbatched matmuls add in another order";
+    if (cublas::depends_on_rare_layout(in, sizes, row_of(options.profile).plan)) {
+      return "at this number of heads, eager's matmuls depend on the strides of q, k or the state";
+    }
   } else {
     if (heads * sizes.value_size < 128) {
       return "with fewer than 128 state columns in all, eager sums them in another order";
     }
-    if (in.initial_state.given() && !in_row_major_order(in.initial_state, 0)) {
+    if (!in_row_major_order(in.initial_state)) {
       return "eager sums a transposed or broadcast initial state in another order";
     }
   }
@@ -108,11 +94,15 @@ std::string_view name_of(Profile profile) {
 
 const ProfileRow& row_of(Profile profile) { return rows[static_cast<std::size_t>(profile)]; }
 
-arith::GdnPlan plan_for(const GdnOptions& options, const GdnSizes& sizes, Index chunk_size) {
+arith::GdnPlan plan_for(const GdnOptions& options, const GdnProblem& problem, Index chunk_size) {
+  const GdnSizes& sizes = problem.sizes;
   const double scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(sizes.key_size)));
   arith::GdnPlan plan = row_of(options.profile).plan;
   plan.chunk = static_cast<int>(chunk_size);
   plan.scale = static_cast<float>(scale);
+  if (!plan.invariant && chunk_size == arith::eager_chunk && cublas::is_measured(sizes)) {
+    plan.products = cublas::choices(problem.in, sizes, plan);
+  }
   return plan;
 }
 

@@ -32,7 +32,7 @@ struct ProfileRow {
 /// `profile` has been checked.
 const ProfileRow& row_of(Profile profile);
 
-arith::GdnPlan plan_for(const GdnOptions& options, const GdnSizes& sizes, Index chunk_size);
+arith::GdnPlan plan_for(const GdnOptions& options, const GdnProblem& problem, Index chunk_size);
 
 Parity envelope(Rule rule, const GdnInputs& inputs, const GdnOptions& options,
                 const GdnSizes& sizes);

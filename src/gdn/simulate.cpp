@@ -45,7 +45,7 @@ void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outp
     fail("stages: got arrays, wanted none with the recurrent rule, which has no stages");
   }
   check_stages(stages, problem, chunks, options.chunk_size, Floats::up_to_32);
-  const arith::GdnPlan plan = plan_for(options, problem.sizes, options.chunk_size);
+  const arith::GdnPlan plan = plan_for(options, problem, options.chunk_size);
   if (rule == Rule::chunked) return cpu::chunked_gdn(problem, plan, precisions, stages, context);
   cpu::recurrent_gdn(problem, plan, precisions.state, context);
 }

@@ -1,23 +1,12 @@
 #include <algorithm>
 
+#include "src/common/layouts.hpp"
 #include "src/rope/arguments.hpp"
 
 namespace lastbit {
 namespace {
 
 constexpr int leading_axes = 3;  // batch, tokens and heads, in the caller's order
-
-/// `view` with axes of size 1 put in front, so that it has `ndim` axes.
-View with_ndim(const View& view, int ndim) {
-  View padded = view;
-  const int added = ndim - view.ndim;
-  padded.ndim = ndim;
-  for (int axis = 0; axis < ndim; ++axis) {
-    padded.shape[axis] = axis < added ? 1 : view.shape[axis - added];
-    padded.strides[axis] = axis < added ? 0 : view.strides[axis - added];
-  }
-  return padded;
-}
 
 /// [batch, tokens, heads, head size], from a view whose head axis, once padded, is `head_axis`.
 View heads_last(const View& view, int head_axis) {

@@ -20,6 +20,7 @@ namespace {
 
 using arith::add_rn;
 using arith::cuda_exp;
+using arith::finish_product;
 using arith::mul_rn;
 using arith::sub_rn;
 
@@ -36,6 +37,17 @@ void combine(const Block& to, const Block& a, const Block& b, const Step& step) 
 /// Row i of `to` is row i of `from` times factors[i].
 void scale_rows(const Block& to, const Block& from, const float* factors) {
   combine(to, from, from, [factors](int i, float x, float) { return mul_rn(x, factors[i]); });
+}
+
+/// a b as cuBLAS takes it for a lone matrix.
+void multiply_split(const Block& a, const Block& b, const Block& c, arith::Split split) {
+  for (int i = 0; i < c.rows; ++i) {
+    for (int j = 0; j < c.cols; ++j) {
+      const auto left = [&](int k) { return a[i][k]; };
+      const auto right = [&](int k) { return b[k][j]; };
+      c[i][j] = arith::split_dot(split, a.cols, left, right);
+    }
+  }
 }
 
 constexpr int band_rows = 16;
@@ -81,12 +93,13 @@ class Pipeline {
       const Index start = c * chunk_;
       const auto tokens = static_cast<int>(std::min<Index>(chunk_, head.length() - start));
       chunk_number_ = first_chunk + c;
+      splits_ = plan_.products.splits(head.number_in_batch(), c, head.length());
       load(head, start, tokens);
       find_decays(orders.scan_width);
       find_scores();
       solve(orders.solve);
       find_outputs();
-      update_state();
+      update_state(plan_.products.last_update_term(head.number_in_batch()));
       for (int i = 0; i < tokens; ++i) head.store_output(start + i, out_[i]);
       ticker.advance(1 / static_cast<double>(chunks));
     }
@@ -94,6 +107,15 @@ class Pipeline {
   }
 
  private:
+  /// c = a b, by `plain` unless cuBLAS splits the sum. The chains have yet to be finished.
+  void product(arith::Split split, const Block& a, const Block& b, const Block& c,
+               decltype(multiply)& plain = multiply) const {
+    const bool narrowed =
+        products_.operands != Format::float32 || products_.accumulate != Format::float32;
+    if (split.chains > 1 && !narrowed) return multiply_split(a, b, c, split);
+    plain(a, b, c, products_);
+  }
+
   void load(const GdnHead& head, Index start, int tokens) {
     if (tokens < chunk_) {
       for (Matrix* padded : {&q_, &k_, &u_, &gamma_, &beta_}) padded->clear();
@@ -127,13 +149,13 @@ class Pipeline {
   }
 
   void find_scores() {
-    const auto decayed = [](int, float x, float decay) { return mul_rn(x, decay); };
+    const auto decayed = [](int, float x, float decay) { return mul_rn(finish_product(x), decay); };
     transpose(k_, k_transposed_);
-    multiply_to_lower(w_, k_transposed_, l_, products_);
+    product(splits_.l, w_, k_transposed_, l_, multiply_to_lower);
     combine(l_, l_, decay_, decayed);
     keep_strictly_lower(l_);
     round_in_place(precisions_.inverse, l_);
-    multiply_to_lower(q_, k_transposed_, scores_, products_);
+    product(splits_.scores, q_, k_transposed_, scores_, multiply_to_lower);
     combine(scores_, scores_, decay_, decayed);
     dump(stages_.l, l_);
     dump(stages_.scores, scores_);
@@ -151,9 +173,9 @@ class Pipeline {
       } else {
         invert({precisions_.method, order, precisions_.inverse}, l_, inverse_);
       }
-      multiply(inverse_, u_, like_v_, products_);
-      copy(like_v_, u_);
-      multiply(inverse_, w_, like_k_, products_);
+      product(splits_.u, inverse_, u_, like_v_);
+      combine(u_, like_v_, like_v_, [](int, float u, float) { return finish_product(u); });
+      product(splits_.w, inverse_, w_, like_k_);
       copy(like_k_, w_);
     }
     dump(stages_.u, u_);
@@ -161,26 +183,27 @@ class Pipeline {
   }
 
   void find_outputs() {
-    multiply(w_, state_, delta_, products_);
-    combine(delta_, u_, delta_, [](int, float u, float known) { return sub_rn(u, known); });
+    product(splits_.w_state, w_, state_, delta_);
+    combine(delta_, u_, delta_,
+            [](int, float u, float known) { return sub_rn(u, finish_product(known)); });
     scale_rows(like_k_, q_, from_start_[0]);
-    multiply(like_k_, state_, out_, products_);
-    multiply_from_lower(scores_, delta_, like_v_, products_);
+    product(splits_.q_state, like_k_, state_, out_);
+    product(splits_.scores_delta, scores_, delta_, like_v_, multiply_from_lower);
     combine(out_, out_, like_v_,
-            [](int, float past, float now) { return add_rn(past, arith::finish_product(now)); });
+            [](int, float past, float now) { return add_rn(past, finish_product(now)); });
     dump(stages_.delta, delta_);
   }
 
-  void update_state() {
+  void update_state(float last_term) {
     const float* to_end = to_end_[0];
     for (int i = 0; i < k_transposed_.rows; ++i) {
       float* row = k_transposed_[i];
       for (int j = 0; j < chunk_; ++j) row[j] = mul_rn(row[j], to_end[j]);
     }
-    multiply(k_transposed_, delta_, update_, products_);
+    product(splits_.update, k_transposed_, delta_, update_);
     combine(state_, state_, update_,
-            [decay = from_start_[0][chunk_ - 1]](int, float s, float more) {
-              return add_rn(mul_rn(s, decay), arith::finish_product(more));
+            [last_term, decay = from_start_[0][chunk_ - 1]](int, float s, float more) {
+              return add_rn(mul_rn(s, decay), add_rn(more, last_term));
             });
     round_in_place(precisions_.state, state_);
     dump(stages_.state, state_);
@@ -199,6 +222,7 @@ class Pipeline {
   Index value_size_;
   Index chunk_number_ = 0;
   Index head_number_ = 0;
+  arith::ChunkSplits splits_;
 
   Matrix gamma_{1, chunk_};
   Matrix beta_{1, chunk_};

@@ -12,6 +12,10 @@ class GdnHead {
   GdnHead(const GdnProblem& problem, const arith::GdnPlan& plan, Index task);
 
   [[nodiscard]] Index number() const { return head_; }
+  /// Among the heads of all rows.
+  [[nodiscard]] Index number_in_batch() const {
+    return sequence_.row * problem_.sizes.value_heads + head_;
+  }
   [[nodiscard]] Index length() const { return sequence_.length; }
   [[nodiscard]] arith::SequenceOrders orders() const;
 

@@ -134,6 +134,9 @@ void tri_inverse(const View& l, const View& out, Index count, const InversePlan&
     for (Index m = begin; m < end; ++m) {
       load_block(l, l.flat_offset(m, l.ndim - 2), lower);
       keep_strictly_lower(lower);
+      if (plan.order == arith::SolveOrder::blocked) {  // torch forms I + L, which holds no -0
+        assign(lower, [&](int i, int j) { return arith::add_rn(lower[i][j], 0.0F); });
+      }
       round_in_place(plan.format, lower);
       invert(plan, lower, inverse);
       store_block(out, out.flat_offset(m, out.ndim - 2), inverse);
