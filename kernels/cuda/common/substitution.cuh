@@ -1,6 +1,14 @@
-// Forward substitution with whole columns held in registers and L broadcast from shared memory.
-// It gives the bits of `arith::substitute`, but looks right where that looks left: once a block of
-// 8 rows is solved, it is taken out of all the rows below.
+// Forward substitution, (I + L) X = B, with each thread's columns of X in its registers and L
+// broadcast from shared memory.
+//
+// It gives the bits of `arith::substitute`, which finishes one row at a time. Here a block of 8
+// rows is solved, and is then taken out of all the rows below. Each row still meets its terms in
+// the same order, but many rows are now in flight at once, which keeps the multiply-add units busy.
+//
+//     | s       |     s: the block on the diagonal, which `sweep_block` solves
+//     | e .     |     e: the blocks that `eliminate` then applies, 4 rows at a time
+//     | e . .   |     .: the same problem, one block smaller
+//     | e . . . |
 #pragma once
 
 #include "kernels/arith/orders.hpp"
@@ -8,7 +16,7 @@
 
 namespace lastbit::cuda {
 
-/// Padding keeps rows 16-byte aligned and spreads them over the banks.
+/// The padding keeps rows 16-byte aligned, and makes neighbouring rows start in different banks.
 template <int size>
 using SharedSquare = std::array<Floats<size + 4>, size>;
 
@@ -37,15 +45,16 @@ __device__ __forceinline__ Tile<arith::solve_block, cols> sweep_block(
   Tile<arith::solve_block, cols> x;
 #pragma unroll
   for (int i = 0; i < arith::solve_block; ++i) x[i] = rest[i];
+  // The block's lower half is three tiles of 4 x 4: upper left, lower left and lower right.
   unrolled<3>([&](auto part) {
     constexpr int row = part == 0 ? 0 : 4;
     constexpr int col = part == 2 ? 4 : 0;
     const Tile<4, 4> l = load_lower_tile<layout, size>(corner, row, col);
 #pragma unroll
     for (int step = 0; step < 16 * cols; ++step) {
-      const int j = step / (4 * cols);
-      const int c = step / 4 % cols;
-      const int i = step % 4;
+      const int j = step / (4 * cols);  // the term
+      const int c = step / 4 % cols;    // the column
+      const int i = step % 4;           // the row
       if (row + i > col + j) x[row + i][c] = arith::fma_rn(-l[i][j], x[col + j][c], x[row + i][c]);
     }
   });
@@ -57,10 +66,13 @@ template <arith::SolveOrder order, LowerLayout layout, int size, int cols>
 __device__ __forceinline__ void eliminate(const float* corner,
                                           const Tile<arith::solve_block, cols>& x, int row,
                                           Tile<size, cols>& rest) {
+  // A sweep takes each term out of the row itself. The blocked order first sums the block's terms.
   constexpr bool sweep = order == arith::SolveOrder::sweep;
   Tile<4, cols> sums{};
+  if constexpr (sweep) {
 #pragma unroll
-  for (int i = 0; i < 4 && sweep; ++i) sums[i] = rest[row + i];
+    for (int i = 0; i < 4; ++i) sums[i] = rest[row + i];
+  }
 #pragma unroll
   for (int col = 0; col < arith::solve_block; col += 4) {
     const Tile<4, 4> l = load_lower_tile<layout, size>(corner, row, col);
@@ -112,10 +124,16 @@ __device__ __forceinline__ void solve_columns(const SharedSquare<size>& l, int b
 /// One column, in place in memory, in the order that only batches of up to 8 matrices get.
 template <LowerLayout layout, int size, class Element>
 __device__ void solve_column_by_dots(const SharedSquare<size>& l, int rows, const Element& x) {
+  struct RowOfL {
+    const SharedSquare<size>& l;
+    int i;
+    __device__ float operator[](int j) const {
+      return layout == LowerLayout::by_rows ? l[i][j] : l[j][i];
+    }
+  };
 #pragma unroll 1
   for (int i = 0; i < rows; ++i) {
-    const auto entry = [&](int j) { return layout == LowerLayout::by_rows ? l[i][j] : l[j][i]; };
-    x(i) = arith::sub_rn(x(i), arith::dot_chain<float>(0, i, entry, x));
+    x(i) = arith::substitute<float>(arith::SolveOrder::dot, i, x(i), RowOfL{l, i}, x);
   }
 }
 

@@ -95,6 +95,20 @@ __device__ __forceinline__ Floats<count> load_floats(const View& view, Index off
       view.dtype, [&]<class T>(T) { return load_floats<count>(elements<const T>(view) + offset); });
 }
 
+/// An element as it is stored. Widening it at once would wait for the load, so a load that is meant
+/// to run ahead keeps the bits, and calls `widen_bits` when it needs the value.
+__device__ __forceinline__ std::uint32_t load_bits(const View& view, Index offset) {
+  return view.dtype == DType::float32 ? elements<const std::uint32_t>(view)[offset]
+                                      : elements<const std::uint16_t>(view)[offset];
+}
+
+__device__ __forceinline__ float widen_bits(DType dtype, std::uint32_t bits) {
+  if (dtype == DType::float32) return arith::from_bits(bits);
+  const auto low = static_cast<std::uint16_t>(bits);
+  return dtype == DType::bfloat16 ? arith::widen(arith::BFloat16{low})
+                                  : arith::widen(arith::Float16{low});
+}
+
 /// Whether `view` can be moved in aligned groups of `count` along its last axis.
 inline bool moves_in_groups(const View& view, int count) {
   if (!view.given()) return true;

@@ -15,12 +15,12 @@ Index even_piece(Index count, Index most) {
   return count == 0 ? 1 : ceil_div(count, ceil_div(count, std::max<Index>(most, 1)));
 }
 
-/// The extent of the work and of one segment, in sequences and in chunks.
+/// How a call is cut into segments.
 struct Cut {
-  Index chunks;
-  Index sequences_each;
+  Index chunks;          ///< of a sequence, or of all packed sequences together
+  Index sequences_each;  ///< in a segment, at most
   Index chunks_each;
-  Index records;
+  Index records;  ///< of each head, in a segment
   Index carry_slots;
 };
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "kernels/cuda/common/substitution.cuh"
-#include "kernels/cuda/gdn/prefill/pages.cuh"
+#include "kernels/cuda/gdn/prefill/input_tile.cuh"
 #include "kernels/cuda/gdn/prefill/prefill.cuh"
 
 namespace lastbit::cuda {
 
-/// Where a record's chunk lies in the inputs.
+/// Where the tokens of one record lie in the inputs.
 struct Chunk {
   unsigned number = 0;  ///< of the record in the segment
   unsigned head = 0;
@@ -16,18 +16,19 @@ struct Chunk {
   Index start = 0;
   Index sequence_length = 0;
 
-  /// The first that needs a record among `number`, `number` + the grid's size, and so on.
+  /// Record `number`, or the next of this block's records that is needed. A block's records are a
+  /// grid's size apart, and a padding sequence needs none.
   __device__ __forceinline__ static Chunk find(const ChunkedParams& params, unsigned number) {
     const GdnProblem& problem = params.problem;
     const auto heads = static_cast<unsigned>(problem.sizes.value_heads);
 #pragma unroll 1
     for (; number < params.record_count(); number += gridDim.x) {
-      const Index n = params.segment.sequence_of(number / heads);
+      const unsigned chunk = number / heads;  // counted within the segment
+      const Index n = params.segment.sequence_of(chunk);
       if (n < 0 || !has_slot(problem, n)) continue;
       const Span span = params.segment.span(n);
       const Sequence sequence = problem.sequence(n);
-      const Index done =
-          (span.first_chunk + number / heads - span.first_record) * params.plan.chunk;
+      const Index done = (span.first_chunk + chunk - span.first_record) * params.plan.chunk;
       const auto tokens =
           static_cast<int>(std::min<Index>(params.plan.chunk, sequence.length - done));
       return {number, number % heads, tokens, sequence.row, sequence.start + done, sequence.length};
@@ -40,38 +41,56 @@ struct Chunk {
   }
 };
 
-/// A token's place among tokens that lie in spread quads.
-constexpr int spread(int token) { return token % quads * 4 + token / quads; }
+/// Where a token lies in a column that is stored as strided fragments:
+///
+///     | 0 16 32 48 | 1 17 33 49 | ... | 15 31 47 63 |
+constexpr int strided_position(int token) {
+  return token % fragments * fragment_rows + token / fragments;
+}
+static_assert(strided_position(16) == 1 && strided_position(1) == 4 && strided_position(63) == 63);
 
-using TokenFactors = Floats<chunk_rows>;  ///< in spread quads
+/// One value for each token, at its `strided_position`.
+using TokenValues = Floats<chunk_rows>;
 
-/// What a token's rows are multiplied by: l2norm's factors, beta, exp(gamma), and
+/// What a token's rows are multiplied by: l2norm's two factors, beta, exp(gamma), and
 /// exp(gamma_last - gamma).
 enum Factor : std::uint8_t { q_norm, k_norm, beta, from_start, to_end, factor_count };
 
-/// 16 columns of an operand, one after the other, in spread quads. A thread fills 4 columns of one
-/// quad, and the padding keeps those threads in different banks.
-struct Strip {
+/// 16 columns of q, k or beta k in FP32, as the products of scores read them: column by column,
+/// each as `TokenValues`. Four neighbouring threads write the same tokens of columns that are 4
+/// apart, and the padding puts them in different banks.
+///
+///     | columns 0-3 | 8 unused | columns 4-7 | 8 unused | ... | one more column |
+///
+/// The last column is there for the load that runs ahead of the products, and is never used.
+struct ColumnTile {
   static constexpr int cols = 16;
-  static constexpr int at(int col) { return col * chunk_rows + col / 4 * 8; }
+  static constexpr int offset(int col) { return col * chunk_rows + col / 4 * 8; }
 
-  /// One column more, for the load that runs ahead of the last.
-  Floats<(cols + 1) * (chunk_rows + 2) + 2> floats;
+  Floats<(cols + 1) * chunk_rows + cols / 4 * 8> floats;
 };
+static_assert(sizeof(ColumnTile) >=
+              sizeof(float) * (ColumnTile::offset(ColumnTile::cols) + chunk_rows));
+static_assert(sizeof(ColumnTile) % 16 == 0);
 
-/// Pages for k follow, and then those for q, which v takes over.
+/// The start of a block's shared memory. The input tiles follow it:
+///
+///     | operands, then L | factors | gamma | tiles of k | tiles of q, then of v |
 struct alignas(16) PrepareShared {
   struct Operands {
-    Strip q;
-    Strip k;
-    Strip beta_k;
+    ColumnTile q;
+    ColumnTile k;
+    ColumnTile beta_k;
   };
   union {
     Operands operands;
     SharedSquare<chunk_rows> l_transposed;
   };
-  std::array<TokenFactors, factor_count> factors;
-  TokenFactors gamma;
+  std::array<TokenValues, factor_count> factors;
+  TokenValues gamma;
 };
+static_assert(4 * (sizeof(PrepareShared) + 2 * sizeof(InputTile<arith::BFloat16>) + 1024) <=
+                  228 * 1024,
+              "a Hopper multiprocessor holds four blocks with BF16 heads of 128");
 
 }  // namespace lastbit::cuda

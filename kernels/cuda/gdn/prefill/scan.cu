@@ -3,7 +3,10 @@
 //
 //   delta = U - W S;   out = q S + scores delta;   S = S decay + k^T delta
 //
-// *State warps* do the two large products, and *helper warps* the rest.
+// *State warps* do the two large products, and *helper warps* the rest. For one chunk:
+//
+//     state warps:    | [W; q] S, a tile at a time | delta | k^T delta, new S        |
+//     helper warps:   | refill the stages                  | scores delta, store out |
 #include <limits>
 
 #include "kernels/cuda/gdn/prefill/scan_helper.cuh"
@@ -21,12 +24,13 @@ class Scan {
 
   __device__ __forceinline__ void run(const Sequence& sequence, const Span& span) {
     if (threadIdx.x == 0) {
-      for (auto& copy : shared_.panel_copies) copy.init();
+      for (auto& copy : shared_.stage_copies) copy.init();
       shared_.scores_copy.init();
     }
     __syncthreads();
     const Index done = span.first_chunk * params_.plan.chunk;
-    const float* record = params_.record_of(span.first_record, head_);
+    const float* record =
+        params_.record_at(span.first_record * params_.problem.sizes.value_heads + head_);
     const auto chunks = static_cast<int>(span.chunks);
     if (threadIdx.x >= Own::state_threads) {
       return HelperThread<Own>(params_, record, chunks, first_col_)
@@ -41,15 +45,15 @@ class Scan {
   }
 
  private:
-  /// Calls `visit(row, col)` for this thread's share of the block's state, in runs of 4.
+  /// Calls `visit(row, col)` for this thread's share of the block's state, 4 columns at a time.
   template <class Visit>
-  __device__ __forceinline__ void for_state_runs(const Visit& visit) const {
-    constexpr int across = Own::cols / 4;
+  __device__ __forceinline__ void for_own_state(const Visit& visit) const {
+    constexpr int threads_per_row = Own::cols / 4;
     const auto thread = static_cast<int>(threadIdx.x);
 #pragma unroll 1
-    for (int row = thread / across; row < params_.record.key_cols;
-         row += Own::state_threads / across) {
-      visit(row, thread % across * 4);
+    for (int row = thread / threads_per_row; row < params_.record.key_cols;
+         row += Own::state_threads / threads_per_row) {
+      visit(row, thread % threads_per_row * 4);
     }
   }
 
@@ -65,12 +69,13 @@ class Scan {
     const Index start = view.offset(params_.problem.slot(n_), head_);
     const bool direct = params_.states_grouped && view.dtype == DType::float32;
     const float* carry = carried(carry_slot);
-    for_state_runs([&](int row, int col) {
+    for_own_state([&](int row, int col) {
       float* to = &shared_.state()[row][col];
       const Index offset = start + row * view.strides[2];
       if (carry_slot >= 0) {
         copy_async(to, carry + row * params_.record.value_cols + col);
-      } else if (row >= view.shape[2] || first_col_ + col >= view.shape[3]) {  // or none is given
+      } else if (row >= view.shape[2] || first_col_ + col >= view.shape[3]) {
+        // This is padding, or no state was given, which leaves the view's shape all zeros.
         store_floats(to, Floats<4>{});
       } else if (direct) {
         copy_async(to, elements<const float>(view) + offset + first_col_ + col);
@@ -81,15 +86,16 @@ class Scan {
     wait_for_own_copies();
   }
 
+  /// To a carry slot, or with a negative one to the final state.
   __device__ __forceinline__ void store_state(Index carry_slot) const {
     const View& view = params_.problem.out.final_state;
     const Index start = view.offset(params_.problem.slot(n_), head_);
     float* carry = carried(carry_slot);
-    for_state_runs([&](int row, int col) {
+    for_own_state([&](int row, int col) {
       const Floats<4> x = load_floats<4>(&shared_.state()[row][col]);
       if (carry_slot >= 0) {
         store_floats(carry + row * params_.record.value_cols + col, x);
-      } else if (row < view.shape[2]) {  // and one is wanted
+      } else if (row < view.shape[2]) {  // never, if no final state is wanted
         store_tile_as<float>(view, start + row * view.strides[2], 0, first_col_ + col, 1,
                              params_.states_grouped, Tile<1, 4>{x});
       }
@@ -103,8 +109,12 @@ class Scan {
   ScanShared<Own>& shared_ = shared_as<ScanShared<Own>>();
 };
 
+/// How many blocks are meant to share a multiprocessor.
 template <class Own>
-__global__ void __launch_bounds__(Own::threads, Own::cols == 32 && Own::ring_size == 2 ? 2 : 1)
+constexpr int blocks_together = Own::cols == 32 && Own::stages == 2 ? 2 : 1;
+
+template <class Own>
+__global__ void __launch_bounds__(Own::threads, blocks_together<Own>)
     scan_kernel(const __grid_constant__ ChunkedParams params) {
   constexpr int cols = Own::cols;
   const GdnProblem& problem = params.problem;
@@ -134,10 +144,10 @@ struct Choice {
   Index cost;
 };
 
-/// `cycles` is about what a multiprocessor of an H100 takes over a chunk, in hundreds, with
-/// `together` blocks on it.
+/// `cycles` is about what a multiprocessor of an H100 takes over a chunk, in hundreds.
 template <class Own>
-Choice choice_of(const ChunkedParams& params, int together, int cycles) {
+Choice choice_of(const ChunkedParams& params, int cycles) {
+  constexpr int together = blocks_together<Own>;
   const GdnSizes& sizes = params.problem.sizes;
   const int device = params.problem.in.q.device;
   const std::size_t bytes = ScanShared<Own>::bytes(params.record);
@@ -158,9 +168,9 @@ void launch_scan(const Launcher& launcher, const ChunkedParams& params) {
   // Wider blocks do more arithmetic for each load, and narrower ones fill the GPU sooner. The first
   // form is for GPUs with too little shared memory for the others.
   const Choice best =
-      std::min({choice_of<Tiling<16, 2>>(params, 1, 90), choice_of<Tiling<16, 3>>(params, 1, 68),
-                choice_of<Tiling<32, 3>>(params, 1, 110), choice_of<Tiling<32, 2>>(params, 2, 205),
-                choice_of<Tiling<widest_scan, 2>>(params, 1, 395)},
+      std::min({choice_of<Tiling<16, 2>>(params, 90), choice_of<Tiling<16, 3>>(params, 68),
+                choice_of<Tiling<32, 3>>(params, 110), choice_of<Tiling<32, 2>>(params, 205),
+                choice_of<Tiling<widest_scan, 2>>(params, 395)},
                [](const Choice& a, const Choice& b) { return a.cost < b.cost; });
   launcher.launch(best.kernel, best.blocks, best.threads, best.shared_bytes, params);
 }

@@ -1,5 +1,9 @@
-// The state warps of `scan`. With one or two to a scheduler, every instruction here that is not a
-// multiply-add leaves the units idle, so each term's operands are loaded a term ahead.
+// The state warps of `scan`. For each chunk they do the two products that the next one waits for:
+// [W; q] S, which gives delta, and k^T delta, which gives the new state. In both, an operand tile
+// is on the left, and a thread has 8 rows of the result.
+//
+// A scheduler has only one or two of these warps, so every instruction here that is not a
+// multiply-add leaves the units idle. That is why each term's operands are loaded a term ahead.
 #pragma once
 
 #include "kernels/cuda/gdn/prefill/scan_block.cuh"
@@ -13,10 +17,12 @@ class StateThread {
 
   __device__ __forceinline__ void run(const float* record, int chunks, int first_col) {
     const Record& layout = params_.record;
-    const float* own_u = record + layout.u() + Panel::upper(own_.quad, first_col + own_.col);
-    const float* own_decay = record + Record::decays + threadIdx.x % warp_size;
+    const float* own_u =
+        record + layout.u() + OperandTile::upper(own_.fragment, first_col + own_.col);
+    const float* own_decay = record + Record::decay + threadIdx.x % warp_size;
 #pragma unroll 1
     for (; chunks > 0; --chunks) {
+      // The decay and U come straight from global memory, while the first product runs.
       const float decay = *own_decay;
       find_delta(load_u(own_u));
       own_decay += params_.chunk_floats;
@@ -28,43 +34,55 @@ class StateThread {
 
  private:
   using Row = Own::Row;
-  static constexpr int width = Own::width;
+  static constexpr int rows = 2 * fragment_rows;
+  static constexpr int cols = Own::thread_cols;
+  /// The upper fragment's rows, and then the lower one's.
+  using Sums = Tile<rows, cols>;
 
-  /// It also asks after the panel to follow, so that the answer is there when it is needed.
-  __device__ __forceinline__ const float* next_panel() {
-    if (!arrived_) shared_.panel_copies[slot_].wait(round_);
-    const float* panel = shared_.ring[slot_].data();
-    if (++slot_ == Own::ring_size) {
-      slot_ = 0;
+  /// Waits for the next operand tile. It also asks after the one to follow, so that the answer is
+  /// there when it is needed.
+  __device__ __forceinline__ const float* next_tile() {
+    if (!arrived_) shared_.stage_copies[stage_].wait(round_);
+    const float* tile = shared_.stages[stage_].data();
+    if (++stage_ == Own::stages) {
+      stage_ = 0;
       ++round_;
     }
-    arrived_ = shared_.panel_copies[slot_].arrived(round_);
-    return panel;
+    arrived_ = shared_.stage_copies[stage_].arrived(round_);
+    return tile;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Tile<width, 4> load_u(const float* from) const {
-    Tile<width, 4> u;
+  /// This thread's fragment of U, column by column.
+  [[nodiscard]] __device__ __forceinline__ Tile<cols, fragment_rows> load_u(
+      const float* from) const {
+    Tile<cols, fragment_rows> u;
 #pragma unroll
-    for (int j = 0; j < width; ++j) {
-      u[j] = load_floats<4>(from + Panel::upper(0, j / Own::run * Own::run_gap + j % Own::run));
+    for (int j = 0; j < cols; ++j) {
+      const int col = j / Own::vector_cols * Own::vector_stride + j % Own::vector_cols;
+      u[j] = load_floats<fragment_rows>(from + OperandTile::upper(0, col));
     }
     return u;
   }
 
+  /// The operands of one term of a product.
   struct Term {
     Row right;
-    Floats<4> upper;
-    Floats<4> lower;
+    Floats<fragment_rows> upper;
+    Floats<fragment_rows> lower;
   };
 
-  __device__ __forceinline__ void add_terms(const float* panel, const float* right, int terms,
-                                            Tile<8, width>& sums) const {
-    constexpr int unrolled_terms = width == 8 ? 8 : 16;
-    const float* upper = panel + Panel::upper(own_.quad, 0);
-    const float* lower = panel + Panel::lower(own_.quad, 0);
+  /// Adds the first `terms` terms of tile x right to `sums`. `right` points at the thread's first
+  /// column of the state or of delta.
+  __device__ __forceinline__ void add_terms(const float* tile, const float* right, int terms,
+                                            Sums& sums) const {
+    constexpr int unrolled_terms = cols == 8 ? 8 : 16;
+    static_assert(col_multiple % unrolled_terms == 0);
+    const float* upper = tile + OperandTile::upper(own_.fragment, 0);
+    const float* lower = tile + OperandTile::lower(own_.fragment, 0);
     const auto load = [&](int k) {
-      return Term{Own::load(right + k * Own::stride), load_in_order<4>(upper + Panel::upper(0, k)),
-                  load_in_order<4>(lower + k * chunk_rows)};
+      return Term{Own::load(right + k * Own::stride),
+                  load_in_order<fragment_rows>(upper + OperandTile::upper(0, k)),
+                  load_in_order<fragment_rows>(lower + k * chunk_rows)};
     };
     const auto advance = [&](int by) {
       upper += by * chunk_rows;
@@ -78,83 +96,96 @@ class StateThread {
 #pragma unroll
       for (int k = 1; k <= unrolled_terms; ++k) {
         const Term term = next;
-        // With no next term, an earlier one is loaded again: that is cheaper than not to load.
+        // After the last term an earlier one is loaded again, which is cheaper than a branch.
         if (k == unrolled_terms) advance(terms > 0 ? unrolled_terms : 0);
         next = load(k % unrolled_terms);
 #pragma unroll
-        for (int step = 0; step < 8 * width; ++step) {
-          const auto [i, j] = serpentine(step, width);
-          sums[i][j] =
-              arith::fma_rn((i < 4 ? term.upper : term.lower)[i % 4], term.right[j], sums[i][j]);
+        for (int step = 0; step < rows * cols; ++step) {
+          const auto [i, j] = serpentine(step, cols);
+          const float left = (i < fragment_rows ? term.upper : term.lower)[i % fragment_rows];
+          sums[i][j] = arith::fma_rn(left, term.right[j], sums[i][j]);
         }
       }
     } while (terms > 0);
   }
 
-  __device__ __forceinline__ void find_delta(const Tile<width, 4>& u) {
-    Tile<8, width> sums{};  // W S above q S
+  /// Leaves delta = U - W S in shared memory, and q S for the helpers.
+  __device__ __forceinline__ void find_delta(const Tile<cols, fragment_rows>& u) {
+    Sums sums{};  // W S above q S
     const float* right = &shared_.state()[0][own_.col];
+    int terms_left = params_.record.key_cols;
 #pragma unroll 1
-    for (int panel = 0, terms = params_.record.key_cols;; ++panel, terms -= Panel::depth) {
-      add_terms(next_panel(), right, terms < Panel::depth ? terms : Panel::depth, sums);
-      if (terms <= Panel::depth) break;
-      Barriers<Own>::panel_read(panel).arrive();
-      right += Panel::depth * Own::stride;
+    for (int tile = 0;; ++tile) {
+      add_terms(next_tile(), right,
+                terms_left < OperandTile::terms ? terms_left : OperandTile::terms, sums);
+      if (terms_left <= OperandTile::terms) break;
+      Barriers<Own>::tile_read(tile).arrive();
+      right += OperandTile::terms * Own::stride;
+      terms_left -= OperandTile::terms;
     }
     Barriers<Own>::delta_read().sync();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // Storing the sums as they are would tie them to registers in the operands' banks.
-      Row past;
+    for (int i = 0; i < fragment_rows; ++i) {
+      // Finishing q S here also helps speed: sums that are stored as they are must sit in adjacent
+      // registers, which then clash with the operands' banks.
+      Row q_state;
 #pragma unroll
-      for (int j = 0; j < width; ++j) past[j] = arith::finish_product(sums[4 + i][j]);
+      for (int j = 0; j < cols; ++j) q_state[j] = arith::finish_product(sums[fragment_rows + i][j]);
 #pragma unroll
-      for (int r = 0; r < Own::runs; ++r) {
-        store_floats(shared_.past[i * Own::runs + r][threadIdx.x].data(), Own::run_of(past, r));
+      for (int v = 0; v < Own::vectors; ++v) {
+        store_floats(shared_.q_state[i * Own::vectors + v][threadIdx.x].data(),
+                     Own::vector_of(q_state, v));
       }
       Row delta;
 #pragma unroll
-      for (int j = 0; j < width; ++j) delta[j] = arith::sub_rn(u[j][i], sums[i][j]);
-      Own::store(&shared_.delta[4 * own_.quad + i][own_.col], delta);
+      for (int j = 0; j < cols; ++j) delta[j] = arith::sub_rn(u[j][i], sums[i][j]);
+      Own::store(&shared_.delta[fragment_rows * own_.fragment + i][own_.col], delta);
     }
     Barriers<Own>::delta_written().sync();
   }
 
+  /// S = S decay + k^T delta, 128 rows at a time.
   __device__ __forceinline__ void update_state(float decay) {
-    // The old rows are loaded before the product if there are registers to hold them.
-    constexpr bool early = width <= 4;
-    float* first = &shared_.state()[Record::key_row(own_.quad, 0)][own_.col];
-    const auto row = [&first](int i) { return first + Record::key_row(0, i) * Own::stride; };
-    int panel = params_.record.read_panels;
+    // The old state is loaded before the product if there are registers to hold it, and otherwise
+    // after it, a fragment at a time.
+    constexpr bool load_early = cols <= 4;
+    float* first = &shared_.state()[KeyTile::row(own_.fragment, 0)][own_.col];
+    const auto row = [&first](int i) { return first + KeyTile::row(0, i) * Own::stride; };
+    int tile = params_.record.wq_tiles;
 #pragma unroll 1
     do {
-      Tile<8, width> old;
+      Sums state;
+      const auto load_fragment = [&](int first_row) {
 #pragma unroll
-      for (int i = 0; i < 8 && early; ++i) old[i] = Own::load(row(i));
-      Tile<8, width> sums{};
-      add_terms(next_panel(), &shared_.delta[0][own_.col], chunk_rows, sums);
-      Barriers<Own>::panel_read(panel).arrive();
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-#pragma unroll
-        for (int j = i; !early && i % 4 == 0 && j < i + 4; ++j) old[j] = Own::load(row(j));
-#pragma unroll
-        for (int j = 0; j < width; ++j) {
-          old[i][j] =
-              arith::add_rn(arith::mul_rn(old[i][j], decay), arith::finish_product(sums[i][j]));
-        }
-        Own::store(row(i), old[i]);
+        for (int i = first_row; i < first_row + fragment_rows; ++i) state[i] = Own::load(row(i));
+      };
+      if constexpr (load_early) {
+        load_fragment(0);
+        load_fragment(fragment_rows);
       }
-      first += Panel::rows * Own::stride;
-    } while (++panel < params_.record.panel_count());
+      Sums sums{};
+      add_terms(next_tile(), &shared_.delta[0][own_.col], chunk_rows, sums);
+      Barriers<Own>::tile_read(tile).arrive();
+#pragma unroll
+      for (int i = 0; i < rows; ++i) {
+        if (!load_early && i % fragment_rows == 0) load_fragment(i);
+#pragma unroll
+        for (int j = 0; j < cols; ++j) {
+          state[i][j] =
+              arith::add_rn(arith::mul_rn(state[i][j], decay), arith::finish_product(sums[i][j]));
+        }
+        Own::store(row(i), state[i]);
+      }
+      first += OperandTile::rows * Own::stride;
+    } while (++tile < params_.record.tile_count());
   }
 
   const ChunkedParams& params_;
   ScanShared<Own>& shared_ = shared_as<ScanShared<Own>>();
   Own own_{threadIdx.x};
-  int slot_ = 0;
-  unsigned round_ = 0;
-  bool arrived_ = false;
+  int stage_ = 0;
+  unsigned round_ = 0;    ///< how often all the stages have been used
+  bool arrived_ = false;  ///< whether the tile in `stage_` is known to be there
 };
 
 }  // namespace lastbit::cuda
