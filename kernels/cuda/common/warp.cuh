@@ -12,6 +12,12 @@ namespace lastbit::cuda {
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / warp_size); }
 
+/// `warp_index`, in a form that the compiler knows to be the same in all lanes. After a branch on
+/// this, it need not check before each shuffle that the warp is still together.
+__device__ __forceinline__ int uniform_warp_index() {
+  return __shfl_sync(all_lanes, warp_index(), 0);
+}
+
 /// Folds the values of each aligned group of `width` lanes: adds the upper half of the group to its
 /// lower half until one value is left. Every lane of the group gets the result, since a + b and
 /// b + a have the same bits.
