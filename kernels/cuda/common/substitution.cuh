@@ -62,7 +62,7 @@ __device__ __forceinline__ Tile<arith::solve_block, cols> sweep_block(
 }
 
 /// Takes a solved block out of the 4 rows from `row` on, and moves them up by a block in `rest`.
-template <arith::SolveOrder order, LowerLayout layout, int size, int cols>
+template <arith::SolveOrder order, LowerLayout layout, int size, int cols, bool transposed>
 __device__ __forceinline__ void eliminate(const float* corner,
                                           const Tile<arith::solve_block, cols>& x, int row,
                                           Tile<size, cols>& rest) {
@@ -74,11 +74,12 @@ __device__ __forceinline__ void eliminate(const float* corner,
     for (int i = 0; i < 4; ++i) sums[i] = rest[row + i];
   }
 #pragma unroll
-  for (int col = 0; col < arith::solve_block; col += 4) {
+  for (int done = 0; done < arith::solve_block; done += 4) {
+    const int col = transposed ? 4 - done : done;
     const Tile<4, 4> l = load_lower_tile<layout, size>(corner, row, col);
 #pragma unroll
     for (int step = 0; step < 16 * cols; ++step) {
-      const int j = step / (4 * cols);
+      const int j = transposed ? 3 - step / (4 * cols) : step / (4 * cols);
       const auto [i, c] = serpentine(step % (4 * cols), cols);
       sums[i][c] = arith::fma_rn(sweep ? -l[i][j] : l[i][j], x[col + j][c], sums[i][c]);
     }
@@ -95,8 +96,10 @@ __device__ __forceinline__ void eliminate(const float* corner,
 
 /// Solves the first 8 `blocks` rows, calling `emit(first_row, solved_block)` for each block. The
 /// rows still to do move up in `rest` as they are updated: a register cannot be indexed at run
-/// time, and this way one copy of the code serves every block.
-template <arith::SolveOrder order, LowerLayout layout, int size, int cols, class Emit>
+/// time, and this way one copy of the code serves every block. With `transposed` the bits are those
+/// of `arith::substitute_transposed`.
+template <arith::SolveOrder order, LowerLayout layout, int size, int cols, bool transposed = false,
+          class Emit>
 __device__ __forceinline__ void solve_columns(const SharedSquare<size>& l, int blocks,
                                               Tile<size, cols>& rest, const Emit& emit) {
   static_assert(order != arith::SolveOrder::dot);
@@ -113,8 +116,8 @@ __device__ __forceinline__ void solve_columns(const SharedSquare<size>& l, int b
     const Tile<block, cols> x = solve_first(done);
     unrolled_while<size / block - 1>([&](auto above) {
       if (above > 0 && done + above + 1 >= blocks) return false;
-      eliminate<order, layout, size, cols>(corner, x, (above + 1) * block, rest);
-      eliminate<order, layout, size, cols>(corner, x, (above + 1) * block + 4, rest);
+      eliminate<order, layout, size, cols, transposed>(corner, x, (above + 1) * block, rest);
+      eliminate<order, layout, size, cols, transposed>(corner, x, (above + 1) * block + 4, rest);
       return true;
     });
   }
