@@ -6,7 +6,7 @@ from pathlib import Path
 from lastbit.checker._exchange import export_cases, verify_cases
 from lastbit.checker._ops import OPS
 
-from . import verdict_flags
+from . import case_flag, verdict_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.op,
         arguments.directory,
         stages=arguments.stages,
-        cases=arguments.case,
+        cases=case_flag.files_in(arguments),
         **verdict_flags.contract_in(arguments),
     )
     print(f"Wrote {manifest}")

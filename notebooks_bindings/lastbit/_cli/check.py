@@ -10,7 +10,7 @@ from lastbit.checker._kernel import Description
 from lastbit.checker._loading import child_for
 from lastbit.checker._ops import OPS
 
-from . import verdict_flags
+from . import case_flag, verdict_flags
 
 _TELLTALES = {
     "cos": "rope",
@@ -47,7 +47,8 @@ def op_of(kernel: Description) -> str | None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.replay and arguments.case:
+    cases = case_flag.files_in(arguments)
+    if arguments.replay and cases:
         raise ValueError("--case: got a file, wanted none beside --replay")
     verdict_flags.prepare_output(arguments)
     names = ("device", "arrays", "inplace", "max_tokens", "token_multiple", "timeout")
@@ -63,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
             save_to = arguments.save_to is not verdict_flags.FAILURES and arguments.save_to
             verdict = replay(case, child, save_to=save_to, **options)
         elif op := arguments.op or op_of(child.description):
-            verdict = check(op, child, cases=arguments.case, save_to=arguments.save_to, **options)
+            verdict = check(op, child, cases=cases, save_to=arguments.save_to, **options)
         else:
             raise ValueError(f"--op: got none, wanted one of {', '.join(OPS)}")
     return verdict_flags.show(verdict, arguments)

@@ -9,6 +9,8 @@ from lastbit._base.files import prepare_file, write_text
 from lastbit.checker._contract import PRECISIONS
 from lastbit.checker._verdict import Verdict
 
+from . import case_flag
+
 FAILURES = Path("lastbit-failures")
 
 
@@ -54,7 +56,7 @@ def add_contract(parser: argparse.ArgumentParser, *, calls: bool) -> "argparse._
     bits("--recipe", dest="exact", metavar="NAME", help="ask for this recipe's bits")
     if calls:
         bits("--exact-as", dest="exact", metavar="KERNEL", help="ask for this other kernel's bits")
-    add("--case", type=Path, action="append", default=[], metavar="FILE", help="a case of your own")
+    case_flag.add_to(group)
     add("--seed", type=int, help="picks the suite's random values (default: 0)")
     return group
 

@@ -14,6 +14,7 @@ import numpy as np
 from lastbit import _core
 from lastbit._base.arrays import FLOAT_DTYPES, Array, numpy_dtype, to_numpy
 from lastbit._base.files import make_folder
+from lastbit._base.host import unwinding_on_signals
 from lastbit._base.progress import Progress, reporting
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
@@ -107,7 +108,10 @@ def export_cases(
         trials = [t for t in checked.trials if _exported(checked, t)] + user_trials(checked, cases)
         untested = left_out(checked) | _not_exported(checked)
         make_folder("directory's parent", folder.parent)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        with (
+            unwinding_on_signals(),
+            tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch,
+        ):
             entries = []
             for trial in trials:
                 entries.append(_write_case(checked, trial, Path(scratch), stages))

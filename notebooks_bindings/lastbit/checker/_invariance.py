@@ -56,7 +56,8 @@ def _sequences(op: Op, whole: Trial) -> Iterator[_Experiment]:
 
 def _splits(op: Op, whole: Trial) -> Iterator[_Experiment]:
     tokens = op.extent(whole.inputs, "t")
-    if tokens < 2 or "t" not in op.shrinkable(whole):
+    is_a_sequence = op.axes(op.outputs[0], whole.inputs).count("t") == 1  # and no matrix
+    if tokens < 2 or not is_a_sequence or "t" not in op.shrinkable(whole):
         return
     for cut in dict.fromkeys((tokens - 1, tokens // 3 | 1)):
         if "initial_state" not in op.features:

@@ -22,6 +22,8 @@ Function: TypeAlias = Callable[..., Any]
 
 DECLARATION = "_lastbit_declaration"
 """The attribute in which `declare` keeps a function's op and options."""
+SETUP = "_lastbit_setup"
+"""The attribute in which an adapter keeps a function that loads its library."""
 MAX_ERROR_LENGTH = 300
 
 
@@ -147,6 +149,8 @@ class ThisProcess:
         op, declaration = getattr(fn, DECLARATION, (None, {}))
         name = str(getattr(fn, "__name__", type(fn).__name__))
         self.description = Description(name, parameters_of(fn), op, declaration)
+
+        getattr(fn, SETUP, lambda: None)()
 
         @functools.wraps(fn, assigned=(), updated=())
         def with_known_arrays(*arguments: object, **options: object) -> object:

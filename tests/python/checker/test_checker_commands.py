@@ -47,8 +47,24 @@ def test_check_fails_saves_and_replays(project, capsys):
     (finding,) = json.loads((project / "v.json").read_text())["findings"]
     assert main(["check", "my_kernels:wrong", "--replay", finding["path"]]) == 1
     assert main(["check", "my_kernels:right", "--replay", finding["path"]]) == 0
+    replaying = ["check", "my_kernels:wrong", "--replay", finding["path"]]
+    assert main([*replaying, "--op", "rope"]) == 2
+    assert main([*replaying, "--op", "tri_inverse", "--save-to", "again"]) == 1
+    assert len(list((project / "again").iterdir())) == 1
     options = ["--dtypes", "float32", "--sizes", "16,32", "--convention", "sign=minus"]
     assert main(["check", "my_kernels:wrong", *options]) == 0
+
+
+@pytest.mark.parametrize("flag", ["--case", "--cases"])
+def test_cases_come_as_files_or_folders_under_either_spelling(project, flag):
+    for name in ("layer10", "layer2"):
+        case = lb.cases.tri_inverse(count=1, size=16)
+        lb.cases.save(project / "mine" / f"{name}.safetensors", "tri_inverse", case, label=name)
+    (project / "mine" / "._layer2.safetensors").write_bytes(b"what macOS adds")
+    options = ["--dtypes", "float32", "--sizes", "16", flag, "mine"]
+    assert main(["cases", "export", "tri_inverse", "cases", *options]) == 0
+    names = [x["name"] for x in json.loads((project / "cases/manifest.json").read_text())["cases"]]
+    assert names[-2:] == ["user-0-layer2", "user-1-layer10"]
 
 
 def test_check_knows_the_adapters(project):
@@ -66,7 +82,7 @@ def test_check_knows_the_adapters(project):
         (["my_kernels:nameless"], "--op: got none"),
         (["my_kernels:right", "--replay", "my_kernels.py"], "my_kernels.py: got a truncated"),
         (["my_kernels:right", "--save-to", "my_kernels.py"], "save_to: got the file"),
-        (["my_kernels:right", "--case", "."], ".: got a folder, wanted a safetensors file"),
+        (["my_kernels:right", "--case", "."], "got ., wanted a folder with .safetensors"),
         (["my_kernels:right", "--json", "."], "--json: got the folder ."),
         (["my_kernels:right", "--json", "my_kernels.py/v.json"], "wanted a writable folder"),
     ],
@@ -83,7 +99,7 @@ def test_bad_usage_is_named(project, capsys, words, message):
     [
         ("check my_kernels:right --prec float32", "unrecognized arguments: --prec"),
         ("cases export rope cases --stage", "unrecognized arguments: --stage"),
-        ("report --case cases", "unrecognized arguments: --case"),
+        ("report --kern k.py:f", "unrecognized arguments: --kern"),
         ("check my_kernels:right --recipe doubling --exact", "not allowed with argument --recipe"),
     ],
 )
@@ -183,11 +199,11 @@ def save(path, **tensors):
     safetensors.numpy.save_file(tensors, path)
 
 
-def as_npy(path, length=None):
+def as_npy(path, length=None, damage=(b"", b"")):
     path.unlink()
     other = path.with_suffix(".inverse.npy")
     np.save(other, np.zeros((4, 16, 16), np.float32))
-    other.write_bytes(other.read_bytes()[:length])
+    other.write_bytes(other.read_bytes()[:length].replace(*damage, 1))
 
 
 @pytest.mark.parametrize(
@@ -198,6 +214,8 @@ def as_npy(path, length=None):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
         (lambda path: as_npy(path, -1), "truncated"),
         (lambda path: as_npy(path, 0), "truncated"),
+        (lambda path: as_npy(path, damage=(b"}", b" ")), "unreadable"),
+        (lambda path: as_npy(path, damage=(b"'<f4'", b"[[1]]")), "unreadable"),
         (lambda path: save(path, x=np.zeros(1)), "wanted 'inverse' too"),
         (lambda path: save(path, inverse=np.zeros(1024)), "got the shape [1024], wanted [4, 16"),
         (lambda path: save(path, inverse=np.zeros((4, 16, 16), int)), "got int64"),

@@ -1,4 +1,4 @@
-"""The checker on real kernels: HF eager anywhere, and torch.compile, Liger and FLA on a GPU."""
+"""The checker on real kernels: eager, ONNX Runtime, MLX and ggml; Liger and FLA on a GPU."""
 
 import sys
 
@@ -7,6 +7,7 @@ import torch
 
 import lastbit as lb
 from lastbit.checker import adapters
+from lastbit.checker._kernel import ThisProcess
 
 EAGER = [
     ("rope", adapters.hf_rope),
@@ -33,6 +34,24 @@ def test_eager_fails_when_it_is_said_to_pack():
     fn = adapters.hf_chunk_gated_delta_rule
     verdict = lb.check("gated_delta_rule", fn, dtypes="bfloat16", supports="packing", **QUIET)
     assert "packing" in [finding.name for finding in verdict.findings]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in adapters.__all__ if name.startswith(("onnx", "mlx", "ggml"))]
+)
+def test_other_back_ends_are_sound_under_their_declarations(name):
+    fn = getattr(adapters, name)
+    try:
+        op = ThisProcess(fn).description.op
+    except ImportError as error:
+        pytest.skip(str(error))
+    lb.check(op, name, **QUIET).assert_ok()
+
+
+def test_a_missing_library_is_bad_usage_and_no_failure(monkeypatch):
+    monkeypatch.setenv("LASTBIT_GGML", "absent/libggml-cpu.so")
+    with pytest.raises(ImportError, match="set LASTBIT_GGML"):
+        lb.check("tri_inverse", "ggml_solve_tri")
 
 
 @pytest.mark.gpu

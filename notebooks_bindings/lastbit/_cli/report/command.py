@@ -8,24 +8,19 @@ import textwrap
 from pathlib import Path
 
 from lastbit._base.files import make_folder
+from lastbit._cli import case_flag
 from lastbit._evidence import headline
 
-_STUDY_OPTIONS = ("config", "layer_type", "cases", "kernel", "device", "plan", "seed")
+_STUDY_OPTIONS = ("config", "layer_type", "cases", "case", "kernel", "device", "plan", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="the folder for the study")
-    add = parser.add_argument_group("options of the study").add_argument
+    group = parser.add_argument_group("options of the study")
+    add = group.add_argument
     add("--config", type=Path, metavar="PATH", help="an HF config.json, for the RoPE angles")
     add("--layer-type", metavar="NAME", help="which RoPE settings, if the config has several")
-    add(
-        "--cases",
-        type=Path,
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="case files, or folders of them, as lastbit.capture writes them",
-    )
+    case_flag.add_to(group)
     add(
         "--kernel",
         action="append",
@@ -62,7 +57,7 @@ def _prepare(directory: Path, names: tuple[str, ...]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.out is None:
         for name in _STUDY_OPTIONS:
-            if getattr(arguments, name) is not None:
+            if getattr(arguments, name) not in (None, []):
                 raise ValueError(
                     f"--out: got none, wanted a folder beside --{name.replace('_', '-')}"
                 )

@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lastbit import cases
-from lastbit._cli import check
+from lastbit._cli import case_flag, check
 from lastbit._ops.tables.call import rope_frequencies
 from lastbit.checker import _check
 from lastbit.checker._kernel import ThisProcess
@@ -55,7 +54,7 @@ def read(arguments: argparse.Namespace) -> Request:
 
     by_op: dict[str, list[Path]] = {op: [] for op in OPS}
     unusable: list[Path] = []
-    for path in dict.fromkeys(_files(arguments.cases or [])):
+    for path in case_flag.files_in(arguments):
         case = cases.load(path)
         if case.op not in OPS or case.notes.get("recipe", {}) is None:
             unusable.append(path)
@@ -80,17 +79,6 @@ def _plan(text: str) -> Plan:
     _plans.named((plan,))
     _plans.run(cases.gated_delta_rule(tokens=1), plan)
     return plan
-
-
-def _files(paths: list[Path]) -> Iterator[Path]:
-    def layer_order(path: Path) -> list[str]:
-        return [x.zfill(9) if x.isdecimal() else x for x in re.split(r"(\d+)", path.name)]
-
-    for path in paths:
-        found = sorted(path.glob("*.safetensors"), key=layer_order) if path.is_dir() else [path]
-        if not found:
-            raise ValueError(f"--cases: got {path}, wanted a folder with .safetensors case files")
-        yield from found
 
 
 def _kernel_in(text: str, device: str | None) -> tuple[str, Callable[..., Any]]:

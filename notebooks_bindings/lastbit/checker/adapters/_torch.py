@@ -1,7 +1,4 @@
-"""Ready kernels for `check`: HF eager, torch.compile, Liger and FLA, each with its declarations.
-
-Each imports its library when it is first called. Liger's and FLA's need device="cuda".
-"""
+"""Kernels on torch tensors: HF eager, torch.compile, Liger and FLA."""
 
 import functools
 from collections.abc import Callable
@@ -12,21 +9,12 @@ from lastbit._base.arrays import Array
 from lastbit._ops.gdn.spec import eager_decode, eager_prefill
 from lastbit._ops.inverse.spec import eager_inverse
 from lastbit._ops.rope.spec import eager_rope
+from lastbit.checker._check import declare
 
-from ._check import declare
+from ._shared import needs
 
-__all__ = [
-    "compiled_rope",
-    "fla_chunk_gated_delta_rule",
-    "fla_recurrent_gated_delta_rule",
-    "fla_solve_tril",
-    "hf_chunk_gated_delta_rule",
-    "hf_recurrent_gated_delta_rule",
-    "hf_rope",
-    "hf_rope_tables",
-    "hf_tri_inverse",
-    "liger_rope",
-]
+_AUTOTUNING = 1800
+"""The seconds that one of FLA's calls may take, since it may compile dozens of kernels."""
 
 
 @declare("rope", supports=("gradients", "partial_width"))
@@ -55,6 +43,7 @@ def compiled_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
         return _compiled_rope()(q, k, cos, sin)
 
 
+@needs("liger_kernel")
 @declare("rope", device="cuda", inplace=True)
 def liger_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
     from liger_kernel.transformers.rope import liger_rotary_pos_emb
@@ -87,8 +76,14 @@ def hf_recurrent_gated_delta_rule(
     return eager_decode(q, k, v, g, beta, **options)
 
 
+@needs("fla")
 @declare(
-    "gated_delta_rule", device="cuda", dtypes="bfloat16", sizes=128, supports=("packing", "scale")
+    "gated_delta_rule",
+    device="cuda",
+    dtypes="bfloat16",
+    sizes=128,
+    supports=("packing", "scale"),
+    timeout=_AUTOTUNING,
 )
 def fla_chunk_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> Any:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
@@ -96,6 +91,7 @@ def fla_chunk_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> 
     return chunk_gated_delta_rule(q, k, v, **options)
 
 
+@needs("fla")
 @declare("gated_delta_rule", device="cuda", supports=("packing", "scale"))
 def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> Any:
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
@@ -109,7 +105,8 @@ def hf_tri_inverse(l: Array) -> Array:
     return eager_inverse(l)
 
 
-@declare("tri_inverse", device="cuda", sizes=(64, 32, 16))
+@needs("fla")
+@declare("tri_inverse", device="cuda", sizes=(64, 32, 16), timeout=_AUTOTUNING)
 def fla_solve_tril(l: Array) -> Array:
     """Each matrix is one chunk of a sequence with one head."""
     from fla.ops.utils import solve_tril

@@ -1,0 +1,55 @@
+"""MLX's kernels, on its default device."""
+
+from typing import Any
+
+import numpy as np
+
+from lastbit._base.arrays import Array
+from lastbit.checker._check import declare
+
+from ._shared import Pair, needs, with_unit_diagonal
+
+_needs_mlx = needs("mlx.core")
+
+
+def _array(x: Array | None) -> Any:
+    """The same bits. MLX cannot see NumPy's BF16, but can reinterpret integers."""
+    import mlx.core as mx
+
+    if x is None:
+        return None
+    bits = mx.array(np.ascontiguousarray(x).view(f"u{x.itemsize}"))
+    return bits.view(getattr(mx, x.dtype.name))
+
+
+@_needs_mlx
+@declare(
+    "gated_delta_rule",
+    arrays="numpy",
+    conventions={"gate": "multiplier", "scale": 1, "state_layout": "vk"},
+    supports="grouped_heads",
+    lacks="l2norm",
+)
+def mlx_gated_delta_update(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    initial_state: Array | None,
+    output_final_state: bool,
+) -> Pair:
+    """`mx.fast.gated_delta_update`."""
+    import mlx.core as mx
+
+    out, state = mx.fast.gated_delta_update(*map(_array, (q, k, v, g, beta, initial_state)))
+    return out, state
+
+
+@_needs_mlx
+@declare("tri_inverse", arrays="numpy", dtypes="float32")
+def mlx_tri_inv(l: Array) -> Array:
+    """`mx.linalg.tri_inv`, which runs only on the CPU."""
+    import mlx.core as mx
+
+    return mx.linalg.tri_inv(_array(with_unit_diagonal(l)), stream=mx.cpu)
