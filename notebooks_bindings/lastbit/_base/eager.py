@@ -42,4 +42,7 @@ def body_of(outermost: Any) -> Callable[..., Any]:
 
 def function(name: str) -> Callable[..., Any]:
     """The eager body of one of Qwen3.5's functions."""
-    return body_of(getattr(_modeling(), name))
+    found = getattr(_modeling(), name, None)
+    if found is None:
+        raise ImportError(f"transformers: got a release with no eager {name}, wanted 5.17 or later")
+    return body_of(found)

@@ -33,7 +33,8 @@ def needs_gradients(operator: Operator, inputs: NamedTuple) -> bool:
     state.refuse_tangents(inputs)
     if not state.tracked(inputs):
         return False
-    given = inputs._asdict()
+    # Not `_asdict`, which torch 2.6 cannot compile.
+    given = {name: getattr(inputs, name) for name in operator.inputs}
     state.refuse_gradients(**{k: x for k, x in given.items() if k not in operator.differentiable})
     for name, x in given.items():
         if isinstance(x, np.ndarray):

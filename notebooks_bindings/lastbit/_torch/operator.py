@@ -43,6 +43,7 @@ class Operator:
         self.differentiable = tuple(dict.fromkeys(chain(*derivative.sources))) if derivative else ()
         signature = inspect.signature(run)
         self._kinds = [parameter.annotation for parameter in signature.parameters.values()]
+        self.inputs: tuple[str, ...] = self._kinds[0]._fields
         self.fields: dict[str, object] = {}
         for key, kind in zip(signature.parameters, self._kinds, strict=True):
             self.fields |= kind.__annotations__ if hasattr(kind, "_fields") else {key: kind}

@@ -22,6 +22,16 @@ def watching() -> bool:
     return bool(native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch))
 
 
+def exporting() -> bool:
+    """Whether the trace that is being compiled is for torch.export."""
+    torch = sys.modules["torch"]
+    if hasattr(torch.compiler, "is_exporting"):
+        return bool(torch.compiler.is_exporting())
+    # In torch 2.6 only a non-strict export sets the flag. A strict one runs under Dynamo.
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator
+    return bool(torch.compiler._is_compiling_flag or tracer.current_tx().export)
+
+
 def needs_operator(x: object) -> bool:
     """Whether torch has to see a call on `x`, which it would not if the kernel were just run."""
     torch = sys.modules.get("torch")
@@ -39,6 +49,8 @@ def unobserved(inputs: tuple[object, ...]) -> bool:
     if torch is None:
         return True
     native = torch._C
+    if not hasattr(native, "_any_requires_grad"):  # torch 2.6
+        return False
     return not (
         torch.compiler.is_compiling()
         or (native.is_grad_enabled() and native._any_requires_grad(*inputs))

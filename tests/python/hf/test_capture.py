@@ -69,12 +69,15 @@ def test_the_saved_inputs_give_what_the_layers_computed(model, tmp_path):
     with lb.capture(model, tmp_path) as paths:
         cache = model(IDS).past_key_values
     rule, rope, _ = (lb.cases.load(path).inputs for path in paths)
-    lb.assert_bit_equal(lb.rope(**rope)[1], cache.layers[1].keys)
+    keys = cache.key_cache[1] if hasattr(cache, "key_cache") else cache.layers[1].keys
+    lb.assert_bit_equal(lb.rope(**rope)[1], keys)
     out, _ = lb.oracle.gated_delta_rule(**rule)
     assert lb.compare(seen[0].reshape(out.shape), out).rel_l2_error < 2**-7
 
 
 def small(family, **options):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 32}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -192,6 +195,7 @@ def test_a_rope_of_no_known_recipe_is_saved_but_not_studied(tmp_path, monkeypatc
 
 
 def test_a_patched_model_is_captured_too(model, tmp_path):
+    pytest.importorskip("transformers", minversion="5.17")  # earlier, a patched rule is refused
     with lb.patch(model) as patch, lb.capture(model, tmp_path) as paths:
         model(IDS)
     assert (len(paths), patch.calls["rope"]) == (3, 1)

@@ -39,9 +39,10 @@ def test_no_bit_changes_in_decoding_or_training(family, device):
 def test_autocast(family, dtype, device):
     model = build(family, device, torch.float32)
     with torch.autocast(device, dtype):
-        expected = decoded(model), trained(model)
+        # Training comes first: old torch would reuse the weights that it cast under no_grad.
+        expected = trained(model), decoded(model)
         with lb.patch(model) as p:
-            lb.assert_bit_equal((decoded(model), trained(model)), expected)
+            lb.assert_bit_equal((trained(model), decoded(model)), expected)
     assert (p.calls["rope"], p.eager) == (8, {})
 
 

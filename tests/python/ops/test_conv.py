@@ -15,6 +15,7 @@ def make(device="cpu", **keywords):
 @pytest.mark.parametrize("width", [1, 4, 8])
 @pytest.mark.parametrize("activation", ["silu", None])
 def test_oracle_and_twin_against_eager_in_double(width, activation, device):
+    pytest.importorskip("transformers", minversion="5.17")
     case = make(device, width=width, dtype="float32", with_bias=True)
     true = eager_conv(**{name: x.double() for name, x in case.items()}, activation=activation)
     assert (
@@ -47,6 +48,7 @@ def test_a_long_update_continues_from_its_state(device):
 
 
 def test_the_oracle_reads_a_state_and_leaves_it_alone():
+    pytest.importorskip("transformers", minversion="5.17")
     case = make(dtype="float32", with_state=True, tokens=2)
     true = lb.oracle.causal_conv1d(**case, precision=113)
     assert lb.compare(eager_update(**case), true).rel_l2_error < 2e-7

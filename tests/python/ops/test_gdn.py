@@ -1,5 +1,6 @@
 """The rule's features. Its bits are held to eager's in test_recorded.py and test_gpu_parity.py."""
 
+import importlib.metadata
 import itertools
 import warnings
 
@@ -234,7 +235,8 @@ def test_layouts_that_eager_sums_otherwise_are_outside_the_envelope():
 
 def test_profiles_by_transformers_release():
     assert [lb.profile_for(v) for v in ("4.57.6", "5.16.1")] == ["hf-4.57-hopper"] * 2
-    assert [lb.profile_for(v) for v in ("5.17.0.dev0", "5.27.1", None)] == ["hf-5.17-hopper"] * 3
+    assert [lb.profile_for(v) for v in ("5.17.0.dev0", "5.27.1")] == ["hf-5.17-hopper"] * 2
+    assert lb.profile_for() == lb.profile_for(importlib.metadata.version("transformers"))
     with pytest.warns(lb.ParityWarning, match="newest release covered"):
         lb.profile_for("9.0.0")
     for version in ("4.56.2", "latest"):

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
                 table = table.squeeze(self.unsqueeze_dim)
             return table[..., : table.shape[-1] // 2] if self.halved else table
 
-        def on_trimmed(q: Array, k: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
+        def on_trimmed(q: Array, k: Array, cos: Array, sin: Array) -> "tuple[Array, Array]":
             return rotate(q, k, trimmed(cos), trimmed(sin))
 
         turn = on_trimmed if self.has_head_axis or self.halved else rotate
@@ -128,7 +128,8 @@ def directly(plan: Plan, token: str = "") -> Rotate:
 def through_torch(text: str, axis: int, token: str = "") -> Rotate:
     """The same for autograd and torch.compile, from a plan's text and its `unsqueeze_dim`."""
 
-    def rotate(q: Array, k: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
+    # In quotes, which torch 2.6 needs to compile a local function.
+    def rotate(q: Array, k: Array, cos: Array, sin: Array) -> "tuple[Array, Array]":
         new_q, new_k = dispatch.call(_TURN, RopeInputs(q, k, cos, sin, None, axis), text, token)
         return new_q, None if k is None else new_k
 

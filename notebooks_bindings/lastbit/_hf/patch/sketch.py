@@ -44,10 +44,11 @@ def order_of(x: Array) -> Order:
     return tuple(order[::-1])
 
 
-def _is_inside(x: Array, axis: int, other: int) -> bool:
+def _is_inside(x: Array, axis: int, other: int) -> object:
+    """A truth value, which may be symbolic: torch 2.6 can branch on one, but not cast it."""
     if x.stride(axis) == x.stride(other):
-        return bool(x.shape[axis] == 1 and x.shape[other] != 1)
-    return bool(x.stride(axis) < x.stride(other))
+        return x.shape[axis] == 1 and x.shape[other] != 1
+    return x.stride(axis) < x.stride(other)
 
 
 def empty_in(order: Order, shape: Sequence[int], dtype: Any, device: Any) -> Array:

@@ -68,7 +68,7 @@ def while_tracing(function: Function) -> Function:
 
 @while_tracing
 def _exporting() -> bool:
-    return bool(getattr(torch.compiler, "is_exporting", bool)())  # torch 2.6 cannot tell
+    return state.exporting()
 
 
 def mode_obstacle() -> str:
@@ -138,7 +138,8 @@ class Swap:
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if self.retired or len(args) > len(self.parameters):
             return self.current(*args, **keywords)
-        return self.call({self.parameters[i]: x for i, x in enumerate(args)} | keywords)
+        # Old releases of torch compile neither `|` of dicts nor `zip` of unequal lengths.
+        return self.call({**{self.parameters[i]: x for i, x in enumerate(args)}, **keywords})
 
     def call(self, given: dict[str, Any]) -> Any:
         raise NotImplementedError
