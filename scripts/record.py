@@ -1,12 +1,15 @@
 """Records what real HF eager gives on this GPU, for the profile of the installed transformers.
 
-    python scripts/record.py [--out ROOT]
+    python scripts/record.py [--out ROOT] [--fla]
+
+With --fla it records the installed flash-linear-attention instead, for that profile.
 
 It writes hashes into the package and a few whole results into tests/recorded. No value comes from
 lastbit's own arithmetic. Each op's spec lists its trials.
 """
 
 import argparse
+import importlib.metadata
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +21,8 @@ import transformers
 import lastbit as lb
 from lastbit._base import files
 from lastbit._base.arrays import to_numpy
-from lastbit._base.profiles import DEFAULT_PROFILE
-from lastbit._evidence import headline, recorded
+from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE
+from lastbit._evidence import fla, headline, recorded
 from lastbit._evidence.trials import Trial
 from lastbit._ops.registry import MODES, SPEC_OF_MODE
 
@@ -38,6 +41,9 @@ WHOLE = (
 
 def trials(profile: str) -> Iterator[tuple[Trial, bool]]:
     """Each trial, and whether it is large."""
+    if profile == FLA_PROFILE:
+        yield from ((trial, False) for trial in fla.trials())
+        return
     for op, mode in MODES.items():
         if profile == DEFAULT_PROFILE or SPEC_OF_MODE[op].has_profiles:
             yield from ((Trial(op, x.case, x.options), x.large) for x in mode.recorded)
@@ -49,19 +55,23 @@ def trials(profile: str) -> Iterator[tuple[Trial, bool]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1])
-    root = parser.parse_args().out
-    profile = lb.profile_for(transformers.__version__)
+    parser.add_argument("--fla", action="store_true")
+    options = parser.parse_args()
+    root = options.out
+    profile = FLA_PROFILE if options.fla else lb.profile_for(transformers.__version__)
+    answer = fla.results if options.fla else Trial.eager
+    packages = fla.PACKAGES if options.fla else ("transformers",)
     entries = [
         vars(trial)
         | {
             "large": large,
-            "results": [recorded.digest([x]) for x in trial.eager(trial.inputs("cuda"))],
+            "results": [recorded.digest([x]) for x in answer(trial, trial.inputs("cuda"))],
         }
         for trial, large in trials(profile)
     ]
     versions = {
         "gpu": torch.cuda.get_device_name(),
-        "transformers": transformers.__version__,
+        **{name: importlib.metadata.version(name) for name in packages},
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
     }

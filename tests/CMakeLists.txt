@@ -17,7 +17,7 @@ target_link_libraries(lastbit_hashes PRIVATE lastbit doctest::doctest)
 
 if(LASTBIT_HAS_CUDA)
   # These need a GPU, so scripts/test-gpu runs them, not ctest.
-  foreach(name sweep kernels)
+  foreach(name sweep kernels tensor_core)
     add_executable(lastbit_${name} cuda/${name}.cu)
     lastbit_configure(lastbit_${name})
     lastbit_use_internals(lastbit_${name})

@@ -164,7 +164,8 @@ enum { LASTBIT_RULE_AS_HF = 0, LASTBIT_RULE_CHUNKED = 1, LASTBIT_RULE_RECURRENT 
 enum {
   LASTBIT_PROFILE_HF_5_17_HOPPER = 0,
   LASTBIT_PROFILE_HF_4_57_HOPPER = 1,
-  LASTBIT_PROFILE_INVARIANT_1 = 2
+  LASTBIT_PROFILE_INVARIANT_1 = 2,
+  LASTBIT_PROFILE_FLA_0_6_HOPPER = 3
 };
 
 typedef struct lastbit_gdn_args {
@@ -192,7 +193,12 @@ lastbit_status lastbit_gated_delta_rule(const lastbit_gdn_args* args,
 
 /* Its triangular inverse (tri_inverse.hpp) */
 
-enum { LASTBIT_INVERSE_SUBSTITUTION = 0, LASTBIT_INVERSE_DOUBLING = 1, LASTBIT_INVERSE_TORCH = 2 };
+enum {
+  LASTBIT_INVERSE_SUBSTITUTION = 0,
+  LASTBIT_INVERSE_DOUBLING = 1,
+  LASTBIT_INVERSE_TORCH = 2,
+  LASTBIT_INVERSE_FLA = 3
+};
 
 typedef struct lastbit_tri_inverse_args {
   size_t size;

@@ -12,6 +12,7 @@ enum class Profile : std::int32_t {
   hf_5_17_hopper,  ///< transformers 5.17 and later
   hf_4_57_hopper,  ///< transformers 4.57 to 5.16; CPU only
   invariant_1,     ///< a sequence's bits never depend on its batch mates or on packing
+  fla_0_6_hopper,  ///< flash-linear-attention 0.6 with Triton 3.6; on a GPU, Hopper only
 };
 
 struct ProfileInfo {

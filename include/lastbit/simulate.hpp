@@ -25,6 +25,13 @@ constexpr auto names_of(Inverse /*any*/) {
   return name_table("solve", "substitution", "doubling", "squaring", "newton_schulz");
 }
 
+/// How a matrix product adds its terms.
+enum class Product : std::int32_t {
+  fma_chain,    ///< one FMA for each term, in order
+  tensor_core,  ///< as Hopper's does; it needs narrow `operands`, and `accumulate` in FP32
+};
+constexpr auto names_of(Product /*any*/) { return name_table("fma_chain", "tensor_core"); }
+
 /// The defaults change nothing: they give the profile's bits.
 struct Precisions {
   Format state = Format::float32;       ///< the state, after each chunk or token
@@ -32,6 +39,7 @@ struct Precisions {
   Format accumulate = Format::float32;  ///< a product's running sum, after each term
   Format inverse = Format::float32;     ///< every matrix that the inverse method reads or stores
   Inverse method = Inverse::solve;
+  Product product = Product::fma_chain;  ///< every matrix product outside the inverse method
 };
 
 /// Optional FP32 outputs of the chunked rule. C is the chunk size, and n counts the chunks of all

@@ -14,9 +14,10 @@ enum class InverseMethod : std::int32_t {
   substitution,  ///< forward substitution by columns; batch invariant
   doubling,      ///< diagonal blocks of 1, 2, 4, ... joined by two products; batch invariant
   torch,         ///< the bits of torch's `solve_triangular(I + L, I)` on Hopper, at n = 64
+  fla,           ///< the bits of FLA's `solve_tril` on 4 warps, at n = 16, 32 and 64; n up to 64
 };
 constexpr auto names_of(InverseMethod /*any*/) {
-  return name_table("substitution", "doubling", "torch");
+  return name_table("substitution", "doubling", "torch", "fla");
 }
 
 inline constexpr std::int64_t max_inverse_size = 128;

@@ -114,10 +114,12 @@ py::tuple simulate_gdn(py::handle rule_name, Record inputs, Record option_fields
   const Rule rule = enum_of<Rule>(rule_name, "rule");
   const GdnInputs in = gdn_inputs_of(inputs);
   const GdnOptions options = gdn_options_of(option_fields);
-  const simulate::Precisions precisions{
-      formats.choice<simulate::Format>("state"), formats.choice<simulate::Format>("operands"),
-      formats.choice<simulate::Format>("accumulate"), formats.choice<simulate::Format>("inverse"),
-      formats.choice<simulate::Inverse>("inverse_method")};
+  const simulate::Precisions precisions{formats.choice<simulate::Format>("state"),
+                                        formats.choice<simulate::Format>("operands"),
+                                        formats.choice<simulate::Format>("accumulate"),
+                                        formats.choice<simulate::Format>("inverse"),
+                                        formats.choice<simulate::Inverse>("inverse_method"),
+                                        formats.choice<simulate::Product>("product")};
   const Array state = empty(inputs["q"], state_shape(gdn_sizes(in)), DType::float32);
   const Array out = empty(inputs["q"], shape_of(in.v), float_dtype_or(dtype, in.q.dtype));
   simulate::Stages stages;

@@ -4,7 +4,7 @@
 namespace lastbit::c_abi {
 namespace {
 
-static_assert(numbered(Profile::invariant_1, LASTBIT_PROFILE_INVARIANT_1));
+static_assert(numbered(Profile::fla_0_6_hopper, LASTBIT_PROFILE_FLA_0_6_HOPPER));
 
 GdnInputs inputs_of(const lastbit_gdn_args& args) {
   return {view_of("q", args.q),

@@ -4,7 +4,7 @@
 namespace lastbit::c_abi {
 namespace {
 
-static_assert(numbered(InverseMethod::torch, LASTBIT_INVERSE_TORCH));
+static_assert(numbered(InverseMethod::fla, LASTBIT_INVERSE_FLA));
 
 void run_inverse(const lastbit_tri_inverse_args* given, const Settings& settings) {
   const auto args =

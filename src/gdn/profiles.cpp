@@ -64,6 +64,11 @@ constexpr std::array rows{
                         /*on_gpu=*/true},
                .envelope = no_gap,
                .plan = {.invariant = true}},
+    ProfileRow{.info = {Profile::fla_0_6_hopper, "fla-0.6-hopper",
+                        "flash-linear-attention 0.6 with Triton 3.6, on Hopper", /*on_gpu=*/true},
+               .envelope = fla_gap,
+               .plan = {.invariant = true},
+               .pipeline = run_fla_pipeline},
 };
 
 template <class Field>

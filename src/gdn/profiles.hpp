@@ -20,6 +20,10 @@ using Envelope = std::string_view(Rule rule, const GdnInputs& inputs, const GdnO
 /// The pipeline of HF's eager code, under the plan of the options' profile.
 Pipeline run_eager_pipeline;
 
+/// FLA's pipeline. Outside its envelope it is the eager one, under the profile's plan.
+Pipeline run_fla_pipeline;
+Envelope fla_gap;
+
 struct ProfileRow {
   ProfileInfo info;
   Envelope* envelope = nullptr;

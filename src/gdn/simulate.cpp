@@ -12,6 +12,14 @@ void check_precisions(const Precisions& precisions) {
   require_enum("accumulate", precisions.accumulate);
   require_enum("inverse", precisions.inverse);
   require_enum("method", precisions.method);
+  require_enum("product", precisions.product);
+  if (precisions.product != Product::tensor_core) return;
+  if (precisions.operands == Format::float32) {
+    fail("operands: got float32, wanted tf32, float16 or bfloat16 for a tensor core");
+  }
+  if (precisions.accumulate != Format::float32) {
+    fail("accumulate: got a narrow format, wanted float32 for a tensor core");
+  }
 }
 
 }  // namespace

@@ -156,7 +156,7 @@ TEST_CASE("arguments: inverses and solves") {
     r.check("out: got memory that overlaps l", [](auto& a) { a.l = a.out; });
     r.check<TypeError>("out: got int32", [](auto& a) { a.out.dtype = DType::int32; });
   }
-  check_refused("method: got", [&] { tri_inverse(l, out, static_cast<InverseMethod>(3)); });
+  check_refused("method: got", [&] { tri_inverse(l, out, static_cast<InverseMethod>(99)); });
   check_refused("precision: got 64, wanted 53, 113", [&] { oracle::tri_inverse(l, out, {64}); });
   check_refused<TypeError>("the error estimate: got float32, wanted float64", [&] {
     oracle::tri_inverse(l, out, {53, Array(DType::float32, {2, 3, 3})});

@@ -214,8 +214,8 @@ TEST_CASE("C ABI: the gated delta rule, and whether it promises parity") {
   agrees(&oracle_113);
   CHECK(parity == 0);
 
-  args.profile = 3;
-  check_refused(lastbit_gated_delta_rule(&args, nullptr), LASTBIT_VALUE_ERROR, "profile: got 3");
+  args.profile = 99;
+  check_refused(lastbit_gated_delta_rule(&args, nullptr), LASTBIT_VALUE_ERROR, "profile: got 99");
   args.rule = -1;
   check_refused(lastbit_gated_delta_rule(&args, nullptr), LASTBIT_VALUE_ERROR, "rule: got -1");
 }
@@ -233,7 +233,8 @@ TEST_CASE("C ABI: the inverse of a transposed view") {
     check_equal(out[0], out[1]);
     CHECK(parity == (args.method == LASTBIT_INVERSE_TORCH ? 0 : 1));
   }
-  check_refused(lastbit_tri_inverse(&args, &oracle_113), LASTBIT_VALUE_ERROR, "method: got 3");
+  args.method = 99;
+  check_refused(lastbit_tri_inverse(&args, &oracle_113), LASTBIT_VALUE_ERROR, "method: got 99");
   args.method = 0;
   REQUIRE(lastbit_tri_inverse(&args, &oracle_113) == LASTBIT_OK);
   oracle::tri_inverse(l.view, out[1].view, {113});

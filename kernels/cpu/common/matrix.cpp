@@ -1,6 +1,7 @@
 #include "kernels/cpu/common/matrix.hpp"
 
 #include "kernels/arith/formats.hpp"
+#include "kernels/cpu/common/tensor_product.hpp"
 #include "support/isa.hpp"
 
 #if defined(__x86_64__) && defined(__GNUC__)
@@ -166,7 +167,11 @@ void multiply(const Block& a, const Block& b, const Block& c, ProductFormats for
   copy(b, right);
   round_in_place(formats.operands, left);
   round_in_place(formats.operands, right);
-  multiply_as_given(left, right, c, formats.accumulate);
+  if (formats.product == simulate::Product::fma_chain) {
+    return multiply_as_given(left, right, c, formats.accumulate);
+  }
+  for (int i = 0; i < c.rows; ++i) std::fill_n(c[i], c.cols, 0.0F);
+  add_tensor_product(formats.operands, left, right, c);
 }
 
 }  // namespace lastbit::cpu

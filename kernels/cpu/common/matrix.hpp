@@ -59,9 +59,10 @@ void round_in_place(Format format, const Block& block);
 struct ProductFormats {
   Format operands = Format::float32;
   Format accumulate = Format::float32;
+  simulate::Product product = simulate::Product::fma_chain;
 };
 
-/// c = a b, each element being an `arith::dot_chain`.
+/// c = a b, each element being an `arith::dot_chain` unless `formats` says otherwise.
 void multiply(const Block& a, const Block& b, const Block& c, ProductFormats formats = {});
 
 }  // namespace lastbit::cpu

@@ -76,7 +76,7 @@ class Pipeline {
            const simulate::Precisions& precisions, const simulate::Stages& stages)
       : plan_(plan),
         precisions_(precisions),
-        products_{precisions.operands, precisions.accumulate},
+        products_{precisions.operands, precisions.accumulate, precisions.product},
         stages_(stages),
         chunk_(plan.chunk),
         key_size_(sizes.key_size),

@@ -17,4 +17,7 @@ struct InversePlan {
 void tri_inverse(const View& l, const View& out, Index count, const InversePlan& plan,
                  const Context& context);
 
+/// FLA's inverse, for n up to 64.
+void solve_tril(const View& l, const View& out, Index count, const Context& context);
+
 }  // namespace lastbit::cpu

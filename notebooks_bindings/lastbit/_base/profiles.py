@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 DEFAULT_PROFILE = "hf-5.17-hopper"
+FLA_PROFILE = "fla-0.6-hopper"
 PROFILES = (DEFAULT_PROFILE, "hf-4.57-hopper", "invariant-1")
 NEWEST_READ = (5, 27)
 
 
 class ParityWarning(UserWarning):
-    """The result is as accurate as ever, but eager's bits are not promised for this call."""
+    """The result is as accurate as ever, but the profile's bits are not promised for this call."""
 
 
 _unwarned = ContextVar("unwarned", default=False)

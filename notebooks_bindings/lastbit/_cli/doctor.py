@@ -17,12 +17,12 @@ import numpy as np
 from lastbit import _core, cases
 from lastbit._base import eager, machine
 from lastbit._base.headers import get_include
-from lastbit._base.profiles import DEFAULT_PROFILE, ParityWarning, profile_for
-from lastbit._evidence import recorded
+from lastbit._base.profiles import FLA_PROFILE, ParityWarning, profile_for
+from lastbit._evidence import fla, recorded
 from lastbit._evidence.recorded import Entry, digest
 from lastbit._ops.gdn.call import chunk_gated_delta_rule, recurrent_gated_delta_rule
 
-_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", "fla-core", "kernels")
+_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers", *fla.PACKAGES, "kernels")
 _INVARIANT = "invariant-1"
 
 Trials = dict[str, Callable[[], bool]]
@@ -63,6 +63,10 @@ def _eager_holds(entry: Entry, device: str) -> bool:
     return entry.matches(entry.trial.eager(entry.trial.inputs(device)))
 
 
+def _fla_holds(entry: Entry) -> bool:
+    return entry.matches(fla.results(entry.trial, entry.trial.inputs("cuda")))
+
+
 def _recorded_checks(profile: str, no_gpu: str, no_kernels: str) -> Iterator[Check]:
     entries = [entry for entry in recorded.load(profile).entries if not entry.large]
 
@@ -70,10 +74,17 @@ def _recorded_checks(profile: str, no_gpu: str, no_kernels: str) -> Iterator[Che
         return {entry.trial.name: partial(holds, entry, device) for entry in entries}
 
     yield Check("the CPU twin has the recorded bits", trials(Entry.holds, None))
-    if profile == DEFAULT_PROFILE:
+    if _core.profiles[profile].on_gpu:
         yield Check(
             "the GPU kernels have the recorded bits", trials(Entry.holds, "cuda"), no_kernels
         )
+    if profile == FLA_PROFILE:
+        # One trial of each op, because FLA takes a minute or so to tune itself for each form.
+        first = {entry.trial.op: entry for entry in reversed(entries)}.values()
+        live: Trials = {entry.trial.name: partial(_fla_holds, entry) for entry in first}
+        absent = "" if fla.available() else "needs fla-core"
+        yield Check("FLA on this GPU has them too", live, absent or no_gpu)
+        return
     absent = "" if _installed_profile() == profile else "needs a transformers of this profile"
     yield Check("HF eager on this GPU has them too", trials(_eager_holds, "cuda"), absent or no_gpu)
 
@@ -145,7 +156,10 @@ def run(_: argparse.Namespace) -> int:
         warnings.simplefilter("ignore", ParityWarning)  # the checks find out for themselves
         for profile in recorded.RECORDED_PROFILES:
             made = recorded.load(profile).versions
-            origin = f"recorded with transformers {made['transformers']} on an {made['gpu']}"
+            peers = " and ".join(
+                f"{x} {made[x]}" for x in ("transformers", *fla.PACKAGES) if x in made
+            )
+            origin = f"recorded with {peers} on an {made['gpu']}"
             sections[f"{profile}, {origin}"] = _recorded_checks(profile, no_gpu, no_kernels)
         sections[_INVARIANT] = _invariance_checks(no_kernels)
         failures = 0

@@ -1,4 +1,4 @@
-"""What real HF eager gave on a Hopper GPU, as hashes. scripts/record.py makes the recordings."""
+"""What real HF eager and FLA gave on a Hopper GPU, as hashes that scripts/record.py makes."""
 
 import hashlib
 import json
@@ -10,11 +10,12 @@ from importlib import resources
 import numpy as np
 
 from lastbit._base.arrays import Array, to_numpy
+from lastbit._base.profiles import FLA_PROFILE
 
 from .trials import Trial
 
 FORMAT = {"format": "lastbit-recording", "version": 1}
-RECORDED_PROFILES = ("hf-5.17-hopper", "hf-4.57-hopper")
+RECORDED_PROFILES = ("hf-5.17-hopper", "hf-4.57-hopper", FLA_PROFILE)
 
 
 def digest(arrays: Iterable[Array]) -> str:
@@ -49,7 +50,7 @@ class Entry:
 @dataclass(frozen=True)
 class Recording:
     versions: dict[str, str]
-    """The GPU, and the releases of transformers, torch and CUDA."""
+    """The GPU, and the releases of torch, CUDA and the packages that were recorded."""
     entries: list[Entry]
 
 

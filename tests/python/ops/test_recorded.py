@@ -1,4 +1,4 @@
-"""Twins and kernels against what real HF eager gave on an H100."""
+"""Twins and kernels against what real HF eager and FLA gave on a Hopper GPU."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import lastbit as lb
+from lastbit import _core
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._evidence import headline, recorded
 from lastbit._evidence.trials import Trial
@@ -25,7 +26,9 @@ def test_the_twin_has_the_recorded_bits(entry):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("entry", [e for e in ENTRIES if e.profile == DEFAULT_PROFILE], ids=label)
+@pytest.mark.parametrize(
+    "entry", [e for e in ENTRIES if _core.profiles[e.profile].on_gpu], ids=label
+)
 def test_the_kernel_has_the_recorded_bits(entry):
     assert entry.holds("cuda")
 

@@ -20,12 +20,12 @@ def doctor(monkeypatch, capsys):
 def test_what_cannot_run_is_not_called_a_pass(doctor):
     code, text = doctor()
     assert code == 0
-    assert (text.count("yes, in"), text.count("not run: ")) == (3, 4)
+    assert (text.count("yes, in"), text.count("not run: ")) == (4, 6)
     for fact in (lb.__version__, torch.__version__.split("+")[0], "hf-4.57-hopper", "invariant-1"):
         assert fact in text
 
 
-def test_one_wrong_bit_fails_both_recorded_profiles(monkeypatch, doctor):
+def test_one_wrong_bit_fails_all_recorded_profiles(monkeypatch, doctor):
     rule = _core.chunk_gated_delta_rule
 
     def wrong(*args):
@@ -37,7 +37,7 @@ def test_one_wrong_bit_fails_both_recorded_profiles(monkeypatch, doctor):
     monkeypatch.setattr(_core, "chunk_gated_delta_rule", wrong)
     code, text = doctor()
     assert code == 1
-    assert text.count("trials differ; first: prefill") == 2
+    assert text.count("trials differ; first: prefill") == 3
     assert "trials differ; first: chunk_gated_delta_rule" in text
 
 
@@ -60,10 +60,10 @@ from lastbit import _cli
 sys.exit(_cli.main(["doctor"]))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("yes, in")) == (0, 3), result.stderr
+    assert (result.returncode, result.stdout.count("yes, in")) == (0, 4), result.stderr
 
 
 @pytest.mark.gpu
 def test_every_check_of_the_default_profile_passes_on_a_hopper(capsys):
     assert _cli.main(["doctor"]) == 0
-    assert capsys.readouterr().out.count("yes, in") == 6
+    assert capsys.readouterr().out.count("yes, in") == 8

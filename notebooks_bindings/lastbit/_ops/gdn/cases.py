@@ -23,6 +23,7 @@ def gated_delta_rule(
     with_state: bool = False,
     l2norm: bool = True,
     seed: int = 0,
+    beta_dtype: DTypeLike = None,
 ) -> dict[str, Any]:
     """q, k, v, g, beta, initial_state and use_qk_l2norm_in_kernel. g and the state are FP32.
 
@@ -31,6 +32,7 @@ def gated_delta_rule(
         decay: The mean of -g. The default keeps memory across chunks.
         magnitude: The size of v and of the state.
         l2norm: Without it, q and k are drawn with norms near 1.
+        beta_dtype: `dtype` by default.
     """
     require_counts(batch=batch, tokens=tokens, heads=heads, key_heads=key_heads)
     require_counts(key_size=key_size, value_size=value_size)
@@ -44,7 +46,7 @@ def gated_delta_rule(
         "k": similar_keys(key_shape, similarity, seed, dtype, spread),
         "v": random((*gates, value_size), seed=seed, stream="v", dtype=dtype, scale=magnitude),
         "g": random(gates, seed=seed, stream="g", distribution="uniform", scale=-2 * decay),
-        "beta": uniform(gates, beta_range, seed, "beta", dtype),
+        "beta": uniform(gates, beta_range, seed, "beta", beta_dtype or dtype),
         "initial_state": random(state_shape, seed=seed, stream="state", scale=magnitude / 4)
         if with_state
         else None,

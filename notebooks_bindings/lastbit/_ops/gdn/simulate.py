@@ -16,6 +16,7 @@ class Precisions(NamedTuple):
     accumulate: str
     inverse: str
     inverse_method: str
+    product: str
 
 
 def _simulate(
@@ -29,6 +30,7 @@ def _simulate(
     accumulate: str = "float32",
     inverse: str = "float32",
     inverse_method: str = "solve",
+    product: str = "fma_chain",
     initial_state: Array | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Array | None = None,
@@ -41,7 +43,7 @@ def _simulate(
         rule,
         on_cpu(inputs._replace(initial_state=initial_state, cu_seqlens=offsets)),
         GdnOptions(use_qk_l2norm_in_kernel, scale, chunk_size, profile),
-        Precisions(state, operands, accumulate, inverse, inverse_method),
+        Precisions(state, operands, accumulate, inverse, inverse_method, product),
         None if dtype is None else dtype_name(dtype),
         with_stages,
     )
@@ -68,6 +70,8 @@ def gated_delta_rule(
         accumulate: That of a product's running sum, after each term.
         inverse: That of every matrix that the inverse method reads or stores.
         inverse_method: How U and W are found.
+        product: "fma_chain", or "tensor_core" for the sums of Hopper's tensor core in every matrix
+            product outside the inverse method. That needs narrow `operands`.
         dtype: The output's; q's by default.
         initial_state, use_qk_l2norm_in_kernel, cu_seqlens, scale, profile: As in the twin.
     """

@@ -30,9 +30,9 @@ def tri_inverse(l: Array, *, method: str = "substitution", dtype: DTypeLike = No
 
     Args:
         l: [..., n, n] with n up to 128. Its diagonal and upper part have no effect.
-        method: "substitution" (forward, by columns), "doubling" (block doubling), or "torch" for
-            the bits of `solve_triangular(I + L, I)` on Hopper at n = 64. The first two are batch
-            invariant; torch is not.
+        method: "substitution" (forward, by columns), "doubling" (block doubling), "torch" for
+            the bits of `solve_triangular(I + L, I)` on Hopper at n = 64, or "fla" for those of
+            FLA's `solve_tril`, with n up to 64. All but torch are batch invariant.
         dtype: The result's dtype; l's by default.
     """
     name = None if dtype is None else dtype_name(dtype)
