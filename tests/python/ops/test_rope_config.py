@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -97,6 +98,93 @@ def test_a_file_saved_on_windows(encoding, tmp_path):
     lb.assert_bit_equal(rope_frequencies(tmp_path)[0], rope_frequencies(fields)[0])
 
 
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+STRAY_KEYS = [
+    {"rope_theta": 777.0},
+    {"rotary_emb_base": 555.0, "rotary_pct": 0.5},
+    {"n_embd": 768, "n_head": 8},
+    {"head_dim": 48},
+    {"head_dim": None},
+    {"qk_rope_head_dim": 24},
+    {"partial_rotary_factor": 0.5, "rope_scaling": LINEAR},
+    {"rope_parameters": {}},
+    {"rope_parameters": {"rope_theta": 777.0}},
+    {"rope_scaling": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0}},
+    {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "truncate": None}},
+    {"swa_rope_theta": 333.0, "rope_local_base_freq": 444.0},
+]
+
+
+def check_stray_keys(model_type):
+    """The tables are HF's, or else a message names a key that the config has."""
+    compared = 0
+    for keys in STRAY_KEYS:
+        fields = {"model_type": model_type, **keys}
+        try:
+            _, module = hf_rotary.build(fields)
+        except Exception:
+            continue  # transformers refuses it
+        for layer_type in hf_rotary.layer_types(module):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                found, _ = rope_frequencies(fields, layer_type=layer_type)
+            own = hf_rotary.inv_freq(module, layer_type)
+            if found.shape != own.shape or not np.allclose(found, own, rtol=2**-20, atol=0):
+                assert any("qk_rope_head_dim" in str(x.message) for x in caught), fields
+            compared += 1
+    assert compared
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "gpt_neox", "gpt_oss", "deepseek_v3", "deepseek_v4", "gemma3_text", "esm"],
+)
+def test_a_key_counts_only_if_the_family_reads_it(model_type):
+    check_stray_keys(model_type)
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"model_type": "gpt_neox", "rope_theta": 777.0}, "rope_theta: ignored"),
+        ({"model_type": "deepseek_v3", "head_dim": 128}, "qk_rope_head_dim: taken"),
+        ({"model_type": "mine", "head_dim": 8, "rope_theta": 1e4}, "model_type: got 'mine'"),
+        ({"head_dim": 8}, "rope_theta: missing"),
+        ({"head_dim": 8, "rope_theta": 1e6, "rope_ratio": 500}, "rope_ratio: not read"),
+        ({"head_dim": 8, "rope_theta": 1e6, "swa_rope_theta": 1e4}, "swa_rope_theta: not read"),
+    ],
+)
+def test_a_guess_is_a_warning_that_names_the_key(config, key):
+    with pytest.warns(UserWarning, match=key) as caught:
+        lb.rope_tables(config, [1])
+    assert [x.filename for x in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("keys", "thetas"),
+    [
+        ({"rope_local_base_freq": 100}, {"full_attention": 5e6, "sliding_attention": 100}),
+        ({"compress_rope_theta": 100}, {"main": 5e6, "compress": 100}),
+        (
+            {"model_type": "mimo_v2_flash", "swa_rope_theta": 1e4, "partial_rotary_factor": 0.334},
+            {"full_attention": 5e6, "sliding_attention": 1e4},
+        ),
+    ],
+)
+def test_a_layer_type_picks_its_own_theta(keys, thetas):
+    for layer_type, theta in thetas.items():
+        found, _ = rope_frequencies(
+            {"head_dim": 192, "rope_theta": 5e6, **keys}, layer_type=layer_type
+        )
+        assert found[len(found) // 2] == pytest.approx(theta**-0.5)
+
+
+def test_a_family_of_the_newest_release_has_its_own_order_of_axes():
+    _, sin = lb.rope_tables({"model_type": "qwen4_text"}, np.array([0, 1, 0]).reshape(3, 1, 1))
+    assert (sin[0, 0, :5] != 0).tolist() == [False, True, False, False, True]
+
+
 def test_gptj_names_its_width():
     from transformers.models.gptj.modeling_gptj import create_sinusoidal_positions
 
@@ -110,7 +198,12 @@ def test_an_unknown_model_is_taken_at_its_word():
     positions = np.array([1, 0, 0]).reshape(3, 1, 1)
     for interleaved, turned in ((False, [1, 1, 0, 0]), (True, [1, 0, 0, 1])):
         parameters = {**rope, "mrope_interleaved": interleaved}
-        config = {"model_type": "mine", "head_dim": 16, "rope_parameters": parameters}
+        config = {
+            "model_type": "mine",
+            "head_dim": 16,
+            "rope_theta": 1e4,
+            "rope_parameters": parameters,
+        }
         _, sin = lb.rope_tables(config, positions, layout="pair")
         assert (sin.ravel() != 0).tolist() == turned
 
@@ -154,12 +247,13 @@ def scaled(**parameters):
         ({"model_type": "ernie4_5_vl_moe"}, ValueError, "a scheme of its own"),
         ({"model_type": "pixtral", "rope_theta": 1e4}, ValueError, "a scheme of its own"),
         ({"model_type": "gemma3"}, ValueError, "layer_type: got None, wanted one of 'full_att"),
-        ({"model_type": "laguna", "rope_theta": 1e4}, ValueError, "a set for each layer type"),
+        ({"model_type": "laguna", **scaled(type="yarn")}, ValueError, "a set for each layer type"),
         ({"head_dim": 8, "layer_rope_theta": [1e4, 1e6]}, ValueError, "layer_rope_theta: got"),
         (None, TypeError, "config: got NoneType, wanted an HF config"),
         ("Qwen/Qwen3.5-4B", FileNotFoundError, "Qwen3.5-4B, which does not exist"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:rope_theta")
 def test_a_bad_config_is_named(config, error, message):
     with pytest.raises(error, match=message):
         lb.rope_tables(config, [0, 1])

@@ -14,7 +14,7 @@ from lastbit._ops.tables.call import rope_frequencies
 from rope_configs import SPELLINGS, hard_positions, longrope, model
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-SMALL = {"head_dim": 8}
+SMALL = {"head_dim": 8, "rope_theta": 1e4}
 
 
 @st.composite

@@ -1,12 +1,16 @@
 """Reads RoPE's parameters from an HF config, in every spelling, as transformers 5.17 reads them."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
 
 from lastbit._base.arrays import Array, is_tensor
+from lastbit._base.profiles import warn
 
-from .hf_config import ConfigLike, TextModel, count, number, text_model, without_nulls
+from .families import UNKNOWN
+from .guesses import guesses
+from .hf_config import ConfigLike, TextModel, count, mentions, number, text_model, without_nulls
 
 _TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 _OLD_TYPES = {"mrope": "default", "su": "longrope"}
@@ -19,8 +23,9 @@ _OLD_KEYS = {
 }
 _SIGNS_OF_ROPE = {"rope_theta", "rope_parameters", "rope_scaling", "rotary_dim", "rotary_emb_base"}
 
-# Before the parameters were keyed by layer type: for each layer type, the key of its theta and
-# whether `rope_scaling` reaches it.
+Spelling: TypeAlias = dict[str, tuple[str, bool]]
+"""From before the parameters were keyed by layer type: for each layer type, the key of its theta
+and whether `rope_scaling` reaches it."""
 _GEMMA3 = {
     "full_attention": ("rope_theta", True),
     "sliding_attention": ("rope_local_base_freq", False),
@@ -29,12 +34,17 @@ _MODERNBERT = {
     "full_attention": ("global_rope_theta", True),
     "sliding_attention": ("local_rope_theta", True),
 }
-_FLAT_SPELLINGS: dict[str | None, dict[str, tuple[str, bool]]] = {
+_DEEPSEEK_V4 = {"main": ("rope_theta", False), "compress": ("compress_rope_theta", True)}
+_MIMO = {"full_attention": ("rope_theta", True), "sliding_attention": ("swa_rope_theta", True)}
+_FLAT_SPELLINGS: dict[str | None, Spelling] = {
     **dict.fromkeys(("gemma3_text", "gemma3n_text", "t5gemma2_text", "t5gemma2_decoder"), _GEMMA3),
     **dict.fromkeys(("modernbert", "modernbert-decoder"), _MODERNBERT),
     "olmo3": {"full_attention": ("rope_theta", True), "sliding_attention": ("", False)},
-    "deepseek_v4": {"main": ("rope_theta", False), "compress": ("compress_rope_theta", True)},
+    "deepseek_v4": _DEEPSEEK_V4,
+    "mimo_v2_flash": _MIMO,
+    "ergo": {"sliding_attention": ("rope_theta", True)},
 }
+_PER_LAYER = ("rope_theta", "partial_rotary_factor")
 _WIDE_GLOBAL_HEADS = ("gemma4_text", "gemma4_unified_text", "diffusion_gemma_text")
 
 
@@ -75,29 +85,41 @@ def read_rope_config(
 ) -> RopeConfig:
     """The parameters for one call. `positions` are looked at only if a length is needed and
     `seq_len` is None; without them the length is that of a freshly built model."""
-    model = _layer_model(text_model(config), layer_type)
-    given = _parameters(model, layer_type)
-    kind = _rope_type(model, given)
-    fields: dict[str, Any] = {
-        "rope_type": kind,
-        "layout": layout or model.family.get("layout", "half"),
-    }
-    fields |= _geometry(model, given, kind) | _scaling(given, kind)
-    if getattr(positions, "ndim", 0) > 2:
-        fields |= _mrope(model, given)
-    if "rotary_dim" in model.fields and model.model_type in ("gptj", "codegen"):
-        fields["layout"] = layout or "pair"
-
+    if layer_type is not None and not isinstance(layer_type, str):
+        raise TypeError(f"layer_type: got {layer_type!r:.80}, wanted a name")
     if seq_len is not None:
         seq_len = count("seq_len", seq_len, least=0)
-    if model.model_type == "phimoe" and kind != "default":
-        # Its length picks the attention factor alone: the frequencies stay the short ones.
-        limit = fields.get("original_max_position_embeddings", 0)
-        key = "long_mscale" if _length(seq_len, positions) > limit else "short_mscale"
-        fields |= {"attention_factor": number(key, given.get(key)), "seq_len": 0}
-    elif kind in ("dynamic", "longrope") and inv_freq is None:
-        fields["seq_len"] = _length(seq_len, positions)
-    return RopeConfig(**fields)
+    written = text_model(config)
+
+    def read(ignored: Collection[str]) -> tuple[RopeConfig, list[str]]:
+        model = _layer_model(written, layer_type, ignored)
+        given = _parameters(model, layer_type)
+        if "alpha" in ignored:
+            given.pop("alpha", None)
+        kind = _rope_type(model, given)
+        fields = _geometry(model, given, kind) | _scaling(given, kind)
+        if getattr(positions, "ndim", 0) > 2:
+            fields |= _mrope(model, given)
+        if model.model_type == "phimoe" and kind != "default":
+            # Its length picks the attention factor alone: the frequencies stay the short ones.
+            limit = fields.get("original_max_position_embeddings", 0)
+            key = "long_mscale" if _length(seq_len, positions) > limit else "short_mscale"
+            fields |= {"attention_factor": number(key, given.get(key)), "seq_len": 0}
+        elif kind in ("dynamic", "longrope") and inv_freq is None:
+            fields["seq_len"] = _length(seq_len, positions)
+        found = RopeConfig(kind, layout=layout or model.family.layout, **fields)
+        return found, list(guesses(written, model, given, found.width, layer_type, layout))
+
+    ignored = [key for key in written.family.ignored_keys() if mentions(written.fields, key)]
+    found, doubts = read(ignored)
+    with suppress(TypeError, ValueError):  # as written, it may make no sense at all
+        if not ignored or read(())[0] == found:
+            ignored = []
+    if ignored:
+        doubts.append(f"{', '.join(ignored)}: ignored, as transformers does for this model_type")
+    for doubt in doubts:
+        warn(doubt)
+    return found
 
 
 def _length(seq_len: int | None, positions: Array | None) -> int:
@@ -110,27 +132,26 @@ def _length(seq_len: int | None, positions: Array | None) -> int:
     return int(number("position_ids", float(positions.max()))) + 1
 
 
-def _layer_model(model: TextModel, layer_type: str | None) -> TextModel:
+def _layer_model(model: TextModel, layer_type: str | None, ignored: Collection[str]) -> TextModel:
     """The model with today's keys, a layer type's overrides and its class's defaults filled in."""
-    model_type, family, fields = model
-    if family.get("own_positions"):
+    model_type, family, written = model
+    if family.own_positions:
         raise ValueError(
             f"config: got the model type {model_type!r}, whose angles follow a scheme of its own, "
             "wanted a model with one position axis or with M-RoPE in blocks or interleaved"
         )
-    if model_type and not family and not _SIGNS_OF_ROPE & fields.keys():
+    if model_type and family is UNKNOWN and not _SIGNS_OF_ROPE & written.keys():
         raise ValueError(
             f"config: got the model type {model_type!r} and no rope_theta or rope_parameters, "
             "wanted a model with RoPE"
         )
-    if layer_type is not None and not isinstance(layer_type, str):
-        raise TypeError(f"layer_type: got {layer_type!r:.80}, wanted a name")
-    renamed = {new: fields[old] for old, new in _OLD_KEYS.items() if old in fields}
-    defaults = {"rope_theta": 1e4, **family.get("defaults", {})}
+    fields = {key: x for key, x in written.items() if key not in ignored}
+    fields = {key: fields[name] for key, name in family.names.items() if name in fields} | fields
+    fields |= {new: fields[old] for old, new in _OLD_KEYS.items() if old in fields}
+    defaults = {"rope_theta": 1e4, **family.defaults}
     if _by_layer(defaults.pop("rope_parameters", {})):
         del defaults["rope_theta"]
-    overrides = _layer_overrides(model, layer_type)
-    return TextModel(model_type, family, defaults | fields | renamed | overrides)
+    return model._replace(fields=defaults | fields | _layer_overrides(model, layer_type))
 
 
 def _layer_overrides(model: TextModel, layer_type: str | None) -> dict[str, Any]:
@@ -149,12 +170,14 @@ def _layer_overrides(model: TextModel, layer_type: str | None) -> dict[str, Any]
 def _parameters(model: TextModel, layer_type: str | None) -> dict[str, Any]:
     """The layer type's `rope_parameters`, with what they take from the top level."""
     fields = model.fields
-    usual = model.family.get("defaults", {}).get("rope_parameters", {})
+    usual = model.family.defaults.get("rope_parameters", {})
     key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     given = without_nulls(key, fields.get(key, {}))
-    if _by_layer(usual) and not _by_layer(given):
-        given = _spread_over_layers(model, given, usual)
-    given = given or dict(usual)
+    spelling = _flat_spelling(model, layer_type)
+    if spelling or (_by_layer(usual) and not _by_layer(given)):
+        given = _spread_over_layers(model, spelling, {} if _by_layer(given) else given, usual)
+    if not given and key not in fields:
+        given = dict(usual)
     shared = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     inherited = {key: fields[key] for key in shared if key in fields}
     if _by_layer(given):
@@ -170,11 +193,20 @@ def _parameters(model: TextModel, layer_type: str | None) -> dict[str, Any]:
     return inherited | given
 
 
+def _flat_spelling(model: TextModel, layer_type: str | None) -> Spelling:
+    """An unknown model has the spelling whose keys it uses for the layer type asked for."""
+    if model.family is not UNKNOWN:
+        return _FLAT_SPELLINGS.get(model.model_type, {})
+    for spelling in (_GEMMA3, _MODERNBERT, _DEEPSEEK_V4, _MIMO):
+        if layer_type in spelling and all(key in model.fields for key, _ in spelling.values()):
+            return spelling
+    return {}
+
+
 def _spread_over_layers(
-    model: TextModel, scaling: dict[str, Any], usual: dict[str, Any]
+    model: TextModel, spelling: Spelling, scaling: dict[str, Any], usual: dict[str, Any]
 ) -> dict[str, Any]:
-    spelling = _FLAT_SPELLINGS.get(model.model_type)
-    if spelling is None:
+    if not spelling:
         if scaling or {"rope_theta", "partial_rotary_factors"} & model.fields.keys():
             raise ValueError(
                 f"rope_parameters: got one set for all layers of a {model.model_type} model, "
@@ -182,14 +214,19 @@ def _spread_over_layers(
             )
         return usual
     saved = without_nulls("rope_parameters", model.fields.get("rope_parameters", {}))
-    layers = {}
+    layers = {name: x for name, x in saved.items() if isinstance(x, Mapping)}
     for layer_type, (key, scaled) in spelling.items():
-        own = {"rope_theta": model.fields.get(key, usual[layer_type]["rope_theta"])}
-        if model.model_type == "deepseek_v4":
-            share = "partial_rotary_factor"
-            own |= {share: model.fields.get(share, usual[layer_type][share]), "attention_factor": 1}
-        else:
-            own["rope_type"] = "default"  # as in HF, it beats a `type` in rope_scaling
+        own = dict(usual.get(layer_type, {}))
+        own["rope_theta"] = model.fields.get(key, own.get("rope_theta"))
+        if spelling in (_DEEPSEEK_V4, _MIMO) and layer_type not in layers:
+            own.pop("rope_type", None)  # elsewhere, as in HF, it beats a `type` in rope_scaling
+            if (share := model.fields.get("partial_rotary_factor")) is not None:
+                own["partial_rotary_factor"] = share
+            if spelling is _DEEPSEEK_V4:
+                own["attention_factor"] = 1
+                scaling = {key: x for key, x in scaling.items() if key not in _PER_LAYER}
+        elif spelling in (_DEEPSEEK_V4, _MIMO):
+            own = {"rope_theta": own["rope_theta"]}
         own |= without_nulls(layer_type, saved.get(layer_type, {}))
         layers[layer_type] = own | scaling if scaled else own
     return layers
@@ -235,12 +272,12 @@ def _geometry(model: TextModel, given: dict[str, Any], kind: str) -> dict[str, A
     fields = model.fields
     found: dict[str, Any] = {"rope_theta": number("rope_theta", given.get("rope_theta"))}
     # Latent attention, and GPT-J, name the rotated width itself.
-    for key in ("qk_rope_head_dim",) if model.family else ("qk_rope_head_dim", "rotary_dim"):
+    for key in ("qk_rope_head_dim", "rotary_dim"):
         if key in fields and kind != "proportional":
             return found | {"width": count(key, fields[key])}
 
-    head_key = model.family.get("names", {}).get("head_dim")
-    if "head_dim" in fields or head_key:
+    head_key = model.family.names.get("head_dim")
+    if fields.get("head_dim") is not None or head_key:
         head = count(head_key or "head_dim", fields.get("head_dim"))
     elif {"hidden_size", "num_attention_heads"} <= fields.keys():
         heads = count("num_attention_heads", fields["num_attention_heads"])
@@ -254,7 +291,7 @@ def _geometry(model: TextModel, given: dict[str, Any], kind: str) -> dict[str, A
         raise ValueError(f"partial_rotary_factor: got {share}, wanted 0 to 1")
     if kind == "proportional":
         return found | {"width": head // 2 * 2, "turning_pairs": int(share * head // 2)}
-    whole = kind == "default" and model.family.get("always_whole")
+    whole = kind == "default" and model.family.always_whole
     return found | {"width": head if whole else int(head * share)}
 
 
@@ -285,23 +322,23 @@ def _scaling(given: dict[str, Any], kind: str) -> dict[str, Any]:
         found |= required("attention_factor")
     if kind == "yarn":
         truncate = given.get("truncate", True)
-        if truncate not in (True, False):
+        if truncate not in (True, False, None):
             raise TypeError(f"truncate: got {truncate!r:.80}, wanted true or false")
         found |= unless_zero("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
-        return found | {"truncate": truncate}
+        return found | {"truncate": bool(truncate)}
     for key in ("short_factor", "long_factor"):
         found[key] = tuple(number(key, x) for x in _list(key, given.get(key)))
     return found
 
 
 def _mrope(model: TextModel, given: dict[str, Any]) -> dict[str, Any]:
-    sections = given.get("mrope_section", model.family.get("mrope_section"))
+    sections = given.get("mrope_section", model.family.mrope_section)
     if sections is None:
         return {}
     if len(_list("mrope_section", sections)) != 3:
         raise ValueError(f"mrope_section: got {sections!r:.80}, wanted three sizes")
     # A model class has one order, whatever its config says.
-    order = model.family.get("mrope", "interleaved" if given.get("mrope_interleaved") else "blocks")
+    order = model.family.mrope or ("interleaved" if given.get("mrope_interleaved") else "blocks")
     sizes = tuple(count("mrope_section", size, least=0) for size in sections)
     return {"mrope": order, "mrope_section": sizes}
 

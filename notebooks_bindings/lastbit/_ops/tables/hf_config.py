@@ -1,30 +1,28 @@
-"""Opens an HF config, in whatever form it comes, without transformers.
+"""Opens an HF config, in whatever form it comes, without transformers."""
 
-families.json, which scripts/rope_families.py writes, tells for each model type what its
-classes do that a config does not say.
-"""
-
-import functools
 import json
 import os
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .families import Family, family_of
+
 ConfigLike: TypeAlias = Any
 """An HF config object, a dict, or the path of a config.json or of its folder."""
 
 MAX_FILE_BYTES = 16 << 20
+# Their nulls mean a model without RoPE, hidden_size / num_attention_heads, and False.
+_NULL_MATTERS = ("rope_theta", "head_dim", "truncate")
 _TEXT_KEYS = ("text_config", "thinker_config", "llm_config", "language_config")
 
 
 class TextModel(NamedTuple):
     model_type: str | None
-    family: Mapping[str, Any]
-    """Its row of families.json; empty for a model type that transformers does not have."""
+    family: Family
+    """`UNKNOWN` for a model type that lastbit does not know, or for none."""
     fields: dict[str, Any]
     """What the config itself says, less its nulls."""
 
@@ -38,18 +36,22 @@ def text_model(config: ConfigLike) -> TextModel:
         if key is not None:
             fields = _fields_of(fields[key], key)
             model_type = _model_type(fields, model_type)
-    family = _families().get(model_type, {})
-    for key, name in family.get("names", {}).items():
-        if name in fields:
-            fields.setdefault(key, fields[name])
-    return TextModel(model_type, family, fields)
+    return TextModel(model_type, family_of(model_type), fields)
 
 
 def without_nulls(name: str, fields: Any) -> dict[str, Any]:
-    """A null stands for a key's default, except a null theta, which marks a model without RoPE."""
+    """A null stands for a key's default, except in the keys of `_NULL_MATTERS`."""
     if not isinstance(fields, Mapping):
         raise TypeError(f"{name}: got {fields!r:.80}, wanted a dict")
-    return {key: value for key, value in fields.items() if value is not None or key == "rope_theta"}
+    return {
+        key: value for key, value in fields.items() if value is not None or key in _NULL_MATTERS
+    }
+
+
+def mentions(fields: Mapping[str, Any], key: str) -> bool:
+    """Whether `key` is at the top level or, if it is `alpha`, among the parameters."""
+    parameters = (fields.get("rope_scaling"), fields.get("rope_parameters"))
+    return key in fields or (key == "alpha" and "'alpha'" in str(parameters))
 
 
 def number(name: str, value: Any) -> float:
@@ -69,19 +71,12 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-@functools.cache
-def _families() -> dict[str | None, Any]:
-    source = resources.files(__package__) / "families.json"
-    return dict(json.loads(source.read_bytes()))
-
-
 def _model_type(fields: Mapping[str, Any], outer: str | None) -> str | None:
     """A wrapper's type stands for that of its text model."""
     name = fields.get("model_type") or outer
     if name is not None and not isinstance(name, str):
         raise TypeError(f"model_type: got {name!r:.80}, wanted a string")
-    inner: str | None = _families().get(name, {}).get("text", name)
-    return inner
+    return family_of(name).text or name
 
 
 def _read(path: Path) -> Any:
