@@ -9,7 +9,19 @@ Call = Callable[[], object]
 _L2_FLUSH_BYTES = 256 << 20
 
 
-def on_cpu(call: Call, seconds: float = 0.5) -> float:
+AGREEMENT = 0.15
+"""Two times are compared only if neither has a larger spread."""
+
+
+def in_rounds(timer: Callable[[Call], float], *calls: Call) -> list[tuple[float, float]]:
+    """Times the calls by turns, three times over. For each it gives the median and the spread: the
+    share of the median by which the furthest round is off."""
+    rounds = [[timer(call) for call in calls] for _ in range(3)]
+    ordered = map(sorted, zip(*rounds, strict=True))
+    return [(middle, max(high - middle, middle - low) / middle) for low, middle, high in ordered]
+
+
+def on_cpu(call: Call, seconds: float = 0.1) -> float:
     call()
     times: list[float] = []
     while len(times) < 3 or sum(times) < seconds:
@@ -19,7 +31,7 @@ def on_cpu(call: Call, seconds: float = 0.5) -> float:
     return statistics.median(times) * 1e6
 
 
-def on_gpu(call: Call, seconds: float = 0.1) -> float:
+def on_gpu(call: Call, seconds: float = 0.03) -> float:
     """GPU time between two events. Clearing the L2 cache before each call also gives the host a
     head start, so a short launch overhead does not count."""
     import torch
@@ -48,7 +60,7 @@ def per_call(call: Call, calls: int = 200) -> float:
             call()
         torch.cuda.synchronize()
 
-    return on_cpu(loop, 0.1) / calls
+    return on_cpu(loop, 0.03) / calls
 
 
 def as_graph(call: Call) -> Call:
@@ -73,7 +85,7 @@ def peak_bytes(call: Call) -> int:
     return int(torch.cuda.max_memory_allocated() - before)
 
 
-def duration(microseconds: float) -> str:
+def duration(microseconds: float, spread: float) -> str:
     if microseconds >= 1e4:
-        return f"{microseconds / 1e3:.1f} ms"
-    return f"{microseconds:.1f} us" if microseconds < 100 else f"{microseconds:.0f} us"
+        return f"{microseconds / 1e3:.1f} ms +-{spread:.0%}"
+    return f"{microseconds:.{1 if microseconds < 100 else 0}f} us +-{spread:.0%}"

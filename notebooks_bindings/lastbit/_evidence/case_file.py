@@ -59,12 +59,14 @@ def write_tensors(
         scratch.write_bytes(safetensors.numpy.save(dense, metadata))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+def read_tensors(path: Path, of_a_case: bool = False) -> tuple[dict[str, Array], dict[str, str]]:
     if not path.is_file():
         got = "a folder" if path.is_dir() else "no such file"
         raise FileNotFoundError(f"{path}: got {got}, wanted a safetensors file")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
+            if of_a_case:  # before a model's weights are read by mistake
+                check_format(path, file.metadata() or {}, FORMAT, VERSION)
             names = file.keys()
             return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
@@ -130,8 +132,7 @@ def save(path: PathLike, op: str, case: Mapping[str, Any], *, label: str = "") -
 def load(path: PathLike) -> Case:
     """Reads a case that `save` wrote."""
     path = Path(path)
-    tensors, metadata = read_tensors(path)
-    check_format(path, metadata, FORMAT, VERSION)
+    tensors, metadata = read_tensors(path, of_a_case=True)
     try:
         values = tensors | json.loads(metadata["options"])
         inputs = {name: values[name] for name in json.loads(metadata["order"])}

@@ -32,6 +32,17 @@ class Row:
     microseconds: float
     eager_microseconds: float | None
     """On the same device; None if torch or transformers is not installed."""
+    spread: float = 0.0
+    eager_spread: float = 0.0
+
+    def speed_up(self) -> float | None:
+        """None unless both were timed, and the rounds of each agree."""
+        if (
+            self.eager_microseconds is None
+            or max(self.spread, self.eager_spread) > timing.AGREEMENT
+        ):
+            return None
+        return self.eager_microseconds / self.microseconds
 
 
 def trials(tokens: int) -> dict[tuple[str, str], Trial]:
@@ -53,7 +64,9 @@ def _measure(op: str, shape: str, trial: Trial, gpu: str | None, live: bool) -> 
         (entry,) = (e for e in recorded.load(DEFAULT_PROFILE).entries if e.trial == trial)
         differing = 0 if entry.matches(results) else None
     timer = timing.on_gpu if gpu else timing.on_cpu
-    eager_call = MODES[trial.op].contenders(inputs)["eager"]() if with_eager else None
+    eager_calls = [MODES[trial.op].contenders(inputs)["eager"]()] if with_eager else []
+    (ours, spread), *others = timing.in_rounds(timer, lambda: trial.ours(inputs), *eager_calls)
+    theirs, eager_spread = others[0] if others else (None, 0.0)
     truth = results_in(SPEC_OF_MODE[trial.op].oracle(**inputs))
     return Row(
         op=op,
@@ -63,8 +76,10 @@ def _measure(op: str, shape: str, trial: Trial, gpu: str | None, live: bool) -> 
         differing=differing,
         reference="live" if live else "recorded",
         rel_l2_error=compare(results[0], truth[0]).rel_l2_error,
-        microseconds=timer(lambda: trial.ours(inputs), 0.1),
-        eager_microseconds=timer(eager_call, 0.1) if eager_call else None,
+        microseconds=ours,
+        eager_microseconds=theirs,
+        spread=spread,
+        eager_spread=eager_spread,
     )
 
 
@@ -85,13 +100,9 @@ def format_table(rows: list[Row]) -> str:
             "elements off eager's bits": f"{'some' if row.differing is None else row.differing} "
             f"of {row.elements:,} ({row.reference})",
             "error vs oracle": f"{row.rel_l2_error:.1e}",
-            "time": duration(row.microseconds),
-            "eager": "not run"
-            if row.eager_microseconds is None
-            else duration(row.eager_microseconds),
-            "speed-up": ""
-            if row.eager_microseconds is None
-            else f"{row.eager_microseconds / row.microseconds:.1f}x",
+            "time": duration(row.microseconds, row.spread),
+            "eager": row.eager_microseconds and duration(row.eager_microseconds, row.eager_spread),
+            "speed-up": (gain := row.speed_up()) and f"{gain:.1f}x",
         }
         for row in rows
     ]
@@ -101,4 +112,6 @@ def format_table(rows: list[Row]) -> str:
         notes.append(f"Recorded with transformers {made['transformers']} on an {made['gpu']}.")
     if rows[0].eager_microseconds is None:
         notes.append("Eager was not timed: that needs torch and transformers.")
+    elif not all(row.speed_up() for row in rows):
+        notes.append("A speed-up is left out where three rounds of timing disagree.")
     return "\n".join((as_text(table), "", *notes))

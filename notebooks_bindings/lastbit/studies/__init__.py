@@ -4,12 +4,15 @@ Each runs on the CPU in seconds, needs no torch, and returns a `Study`, which a 
 finding, plots and tables. Where a study takes them:
 
     case: Your own inputs: a dict of keywords as `lastbit.cases` makes them, or a loaded case file.
+    cases: Several such cases, or the paths of case files, which are opened one at a time.
     kernel: Your own function, called as `lastbit.check` calls it, and drawn beside the others.
     seed: That of the generated inputs.
     progress: As in `lastbit.oracle`.
 """
 
 from ._angles import rope_angles
+from ._cases import gdn_cases, inverse_cases, rope_cases
+from ._gaps import gdn_gaps
 from ._inverse import inverse
 from ._length import gdn_length
 from ._map import gdn_map
@@ -20,11 +23,15 @@ from ._what_if import what_if
 
 __all__ = [
     "Study",
+    "gdn_cases",
+    "gdn_gaps",
     "gdn_length",
     "gdn_map",
     "gdn_stages",
     "inverse",
+    "inverse_cases",
     "rope_angles",
+    "rope_cases",
     "rope_rounding",
     "what_if",
 ]

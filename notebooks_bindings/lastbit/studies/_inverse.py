@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -74,6 +74,7 @@ def measure(l: Array, precisions: Iterable[str], kernel: _kernel.Kernel = None) 
             "method": method,
             "precision": precision,
             "size": size,
+            "matrix": int(i),
             "condition": float(conditions[i]),
             "error": error,
             "residual": residual,
@@ -190,20 +191,16 @@ def _draw_sweep(rows: list[Row], x: str) -> Figure:
     return figure
 
 
-def draw_conditions(rows: list[Row], yours: Sequence[Row] = ()) -> Figure:
-    """With `yours`, the study's own points fade into the background."""
-    precisions = distinct(yours or rows, "precision")
+def draw_conditions(rows: list[Row]) -> Figure:
+    precisions = distinct(rows, "precision")
     figure, panels = _plot.panels(2, len(precisions), 6, sharex=True, sharey="row")
-    both = [*rows, *yours]
-    conditions = np.geomspace(1, max(filter(math.isfinite, _plot.column(both, "condition"))), 200)
+    finite = filter(math.isfinite, _plot.column(rows, "condition"))
+    conditions = np.geomspace(1, max([2.0, *finite]), 200)
     places = itertools.product(("error", "residual"), precisions)
     for axes, (y, precision) in zip(panels, places, strict=True):
-        hold = _plot.log_axis(axes, "y", f"relative {y}", _plot.column(both, y))
-        faded = {"alpha": 0.25, "label": None} if yours else {}
-        filled = {"fillstyle": "full", "markeredgecolor": "black", "markeredgewidth": 0.5}
-        for points, look in ((rows, faded), (yours, filled)):
-            own = select(points, precision=precision)
-            _plot.lines(axes, own, "condition", y, "method", hold, linestyle="", **look)
+        hold = _plot.log_axis(axes, "y", f"relative {y}", _plot.column(rows, y))
+        own = select(rows, precision=precision)
+        _plot.lines(axes, own, "condition", y, "method", hold, linestyle="")
         e = backward_bound(rows[0]["size"], precision)
         x = conditions[e * conditions < 1] if y == "error" else conditions
         bound = e * x / (1 - e * x) if y == "error" else np.full_like(x, e)

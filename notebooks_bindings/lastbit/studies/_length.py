@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from lastbit import cases
 from lastbit._base.progress import Progress
-from lastbit._base.tabular import Row, number
+from lastbit._base.tabular import Row, listed, number
 
 from . import _kernel, _plans, _plot
 from ._plans import EAGER, Plan
@@ -46,11 +46,8 @@ def gdn_length(
     rows, casts = [], []
     for tokens in steps(lengths, progress, "GDN against length"):
         start = _plans.first_tokens(inputs, tokens)
-        true = _plans.truth(start)
-        results = {name: _plans.run(start, plan) for name, plan in PLANS.items()}
-        results |= _kernel.results("gated_delta_rule", kernel, start)
-        for name, result in results.items():
-            rows.append({"plan": name, "tokens": tokens} | _plans.errors(result, true))
+        found, true = _plans.measure(start, PLANS, kernel)
+        rows += [{"plan": row["plan"], "tokens": tokens} | row for row in found]
         casts.append({"tokens": tokens, "output_error": _plans.cast_error(start, true)})
     return Study(
         "GDN: error against length",
@@ -74,6 +71,9 @@ def _finding(rows: list[Row]) -> str:
         return "from {} to {}".format(*map(number, ends(plan)))
 
     plans = distinct(rows, "plan")
+    if len(rows) == len(plans):
+        errors = listed(f"{number(row['state_error'])} ({row['plan']})" for row in rows)
+        return f"The case is too short to show a trend. Its state error is {errors}."
     steepest = max(plans, key=lambda plan: ratio(*reversed(ends(plan))))
     return (
         f"Between {rows[0]['tokens']:,} and {rows[-1]['tokens']:,} tokens, HF eager's state error "

@@ -14,7 +14,7 @@ from lastbit._base.tabular import Row, listed, number
 
 from . import _kernel, _plans, _plot
 from ._plans import EAGER, Plan
-from ._shared import distinct, select, steps, worst
+from ._shared import distinct, peaks, select, steps, worst
 from ._study import Study
 
 SIMILARITIES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
@@ -36,23 +36,21 @@ def gdn_map(*, kernel: _kernel.Kernel = None, seed: int = 0, progress: Progress 
     for decay, similarity in steps(grid, progress, "GDN map"):
         place: dict[str, Any] = {"similarity": similarity, "decay": decay}
         inputs = cases.gated_delta_rule(**settings, **place)
-        true = _plans.truth(inputs)
-        results = {name: _plans.run(inputs, plan) for name, plan in PLANS.items()}
-        results |= _kernel.results("gated_delta_rule", kernel, inputs)
-        rows += [{"plan": name} | place | _plans.errors(x, true) for name, x in results.items()]
-    peaks = [worst(select(rows, plan=plan), "state_error") for plan in distinct(rows, "plan")]
-    peak = worst(peaks, "state_error")
+        found, _ = _plans.measure(inputs, PLANS, kernel)
+        rows += [{"plan": row["plan"]} | place | row for row in found]
+    highest = peaks(rows, "plan", "state_error")
+    peak = worst(highest, "state_error")
     return Study(
         "GDN: key similarity and decay",
         "Over the map the state error peaks at "
-        + listed(f"{number(row['state_error'])} ({row['plan']})" for row in peaks)
+        + listed(f"{number(row['state_error'])} ({row['plan']})" for row in highest)
         + f", the highest at similarity {peak['similarity']:g} and decay {peak['decay']:g}.",
         f"Each cell is {TOKENS} tokens of {_plans.heads_of(inputs)}, with beta uniform on 0 to 1. "
         "Similarity is the typical cosine between two keys of a head, and decay is the mean of -g, "
         "so memory lasts about 1 / decay tokens. At the fastest decays the final state holds a "
         "token or two, and its error varies with the seed; the table has the output's too.",
         settings,
-        {"peaks": peaks, "errors": rows},
+        {"peaks": highest, "errors": rows},
         {"Error of the final state, by key similarity and decay": partial(draw, rows)},
     )
 

@@ -1,6 +1,7 @@
 """Plans for the CPU's GDN pipeline, and their errors against the oracle."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ from lastbit import oracle, simulate
 from lastbit._base.arrays import Array
 from lastbit._base.tabular import Row
 
+from ._kernel import Kernel, results
 from ._shared import PRECISIONS, Inputs, error
 
 Plan: TypeAlias = Mapping[str, Any]
@@ -39,6 +41,24 @@ def named(plans: tuple[Plan, ...]) -> dict[str, Plan]:
     return result
 
 
+def together(plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
+    """The plans, each two and all of them where they do not clash, and each narrow state as a
+    server keeps it: rounded at every token."""
+    named(plans)
+    chunked = [plan for plan in plans if plan.get("rule") != "recurrent"]
+    more = [{"rule": "recurrent", "state": x["state"]} for x in chunked if "state" in x]
+    for group in (*itertools.combinations(chunked, 2), chunked):
+        merged = {key: x for plan in group for key, x in plan.items()}
+        if all(plan.items() <= merged.items() for plan in group):
+            more.append(merged)
+    return (*plans, *(plan for plan in more if plan not in plans))
+
+
+def first_holding(plan: Plan, others: Mapping[str, Plan]) -> str | None:
+    """The name of another plan that makes all of this one's choices."""
+    return next((name for name, x in others.items() if plan.items() < x.items()), None)
+
+
 def heads_of(inputs: Inputs) -> str:
     heads, width = inputs["v"].shape[2:]
     dtype = PRECISIONS[inputs["q"].dtype.name].name
@@ -56,28 +76,60 @@ def run(inputs: Inputs, plan: Plan, dtype: str | None = "float32") -> Result:
 
 
 def errors(result: Result, true: Result) -> Row:
-    return {"output_error": error(result[0], true[0]), "state_error": error(result[1], true[1])}
+    """Those of the whole arrays, and of the worst head, which they can hide."""
+    (out, state), (true_out, true_state) = result, true
+    heads = range(state.shape[1])
+    return {
+        "output_error": error(out, true_out),
+        "state_error": error(state, true_state),
+        "worst_head_output_error": max(error(out[:, :, h], true_out[:, :, h]) for h in heads),
+        "worst_head_state_error": max(error(state[:, h], true_state[:, h]) for h in heads),
+    }
+
+
+def measure(inputs: Inputs, plans: Mapping[str, Plan], kernel: Kernel) -> tuple[list[Row], Result]:
+    """A row of errors for each plan and for the kernel, and the truth."""
+    true = truth(inputs)
+    found = {name: run(inputs, plan) for name, plan in plans.items()}
+    found |= results("gated_delta_rule", kernel, inputs)
+    return [{"plan": name} | errors(x, true) for name, x in found.items()], true
 
 
 def cast_error(inputs: Inputs, true: Result) -> float:
     """What even the true output loses in its cast to the dtype of q."""
-    return error(true[0].astype(inputs["q"].dtype), true[0])
+    with np.errstate(all="ignore"):
+        return error(true[0].astype(inputs["q"].dtype), true[0])
 
 
-def first_tokens(inputs: Inputs, tokens: int | None = None) -> Inputs:
-    """The start of the first sequence that has any tokens."""
+def sequences(inputs: Inputs) -> Iterator[tuple[int, Inputs]]:
+    """Each packed sequence that has tokens, with its number; or else the whole batch, as 0."""
     rows = inputs["q"].shape[:2]
     for name, axes in _AXES.items():
         if len(shape := inputs[name].shape) != axes or shape[:2] != rows:
             raise ValueError(
                 f"case[{name!r}]: got shape {list(shape)}, wanted {axes} axes that start as q's"
             )
-    sequence, length = 0, rows[1]
-    if (offsets := inputs.get("cu_seqlens")) is not None:
-        lengths = np.diff(offsets)
-        sequence = int(np.argmax(lengths > 0))
-        length = int(lengths[sequence])
-    cut = {name: inputs[name][:1, :length][:, :tokens] for name in _AXES}
-    if (state := inputs.get("initial_state")) is not None:
-        cut["initial_state"] = state[sequence : sequence + 1]
-    return {name: x for name, x in (inputs | cut).items() if name != "cu_seqlens"}
+    unpacked = {name: x for name, x in inputs.items() if name != "cu_seqlens"}
+    if (offsets := inputs.get("cu_seqlens")) is None:
+        yield 0, unpacked
+        return
+    if rows[0] != 1 or offsets[0] != 0 or offsets[-1] != rows[1] or min(np.diff(offsets)) < 0:
+        raise ValueError(
+            f"cu_seqlens: got {offsets}, wanted offsets from 0 to {rows[1]} in one row"
+        )
+    for i, (start, end) in enumerate(itertools.pairwise(offsets)):
+        if end > start:
+            yield i, _cut(unpacked, i, slice(start, end))
+
+
+def _cut(inputs: Inputs, state: int, tokens: slice) -> Inputs:
+    cut = {name: inputs[name][:1, tokens] for name in _AXES}
+    if inputs.get("initial_state") is not None:
+        cut["initial_state"] = inputs["initial_state"][state : state + 1]
+    return inputs | cut
+
+
+def first_tokens(inputs: Inputs, tokens: int | None = None) -> Inputs:
+    """The start of the first sequence that has any tokens."""
+    _, first = next(sequences(inputs))
+    return _cut(first, 0, slice(tokens))

@@ -9,6 +9,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import NullLocator
+from numpy.typing import ArrayLike
 
 from lastbit._base.tabular import Row
 
@@ -99,8 +100,8 @@ def one_digit(x: float) -> str:
 
 def heatmap(
     axes: Axes,
-    values: Sequence[Sequence[float]],
-    ticks: tuple[Sequence[str], Sequence[str]],
+    values: ArrayLike,
+    ticks: tuple[Sequence[str], Sequence[str]] | None,
     norm: Normalize,
     text: Callable[[float], str] | None,
 ) -> AxesImage:
@@ -108,8 +109,9 @@ def heatmap(
     cells = np.array(values, float)
     shown = np.clip(cells, norm.vmin, norm.vmax)
     image = axes.imshow(shown, cmap="cividis", norm=norm, aspect="auto", interpolation="none")
-    axes.set_xticks(range(len(ticks[0])), ticks[0])
-    axes.set_yticks(range(len(ticks[1])), ticks[1])
+    if ticks:
+        axes.set_xticks(range(len(ticks[0])), ticks[0])
+        axes.set_yticks(range(len(ticks[1])), ticks[1])
     for y, x in np.argwhere(~np.isnan(cells)):
         if text:
             ink = "black" if norm(shown[y, x]) > 0.55 else "white"

@@ -84,6 +84,11 @@ def worst(rows: Iterable[Row], column: str) -> Row:
     return max(rows, key=lambda row: row[column])
 
 
+def peaks(rows: list[Row], by: str, column: str) -> list[Row]:
+    """The worst row for each value in the column `by`."""
+    return [worst(select(rows, **{by: x}), column) for x in distinct(rows, by)]
+
+
 Item = TypeVar("Item")
 
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from lastbit import cases, oracle, simulate
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Array, numpy_dtype
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
@@ -41,7 +42,7 @@ def gdn_stages(
     Args:
         plans: As in `what_if`, less `rule` and `chunk_size`. A few telling ones by default.
         dump: Your kernel's intermediates on `case`: any of the arrays of
-            `lastbit.simulate.gated_delta_rule_stages`, in its layout, and "out".
+            `lastbit.simulate.gated_delta_rule_stages`, in its layout, and "out", cast or not.
     """
     named = _plans.named(plans or (PLANS if dump is None else ()))
     for name, plan in named.items():
@@ -67,9 +68,11 @@ def gdn_stages(
         found["out"] = _plans.run(inputs, plan)[0]
         rows.append({"plan": name} | {stage: error(found[stage], x) for stage, x in true.items()})
     rows += yours
-    eager = rows[0]
     for row in rows:
-        apart = (x for x in true if (row[x] or 0) > MARGIN * max(eager[x], LEAST))
+        usual = {stage: max(rows[0][stage], LEAST) for stage in true}
+        if row["plan"] == KERNEL and dump and "out" in dump:  # eager's would be cast as well
+            usual["out"] = max(usual["out"], _cast_error(true["out"], dump["out"]))
+        apart = (x for x in true if (row[x] or 0) > MARGIN * usual[x])
         row["enters_at"] = next(apart, None)
     return Study(
         "GDN: where error enters",
@@ -83,6 +86,11 @@ def gdn_stages(
         {"errors": rows},
         {"Error of each stage, by plan": partial(_draw, rows, list(true))},
     )
+
+
+def _cast_error(true: Array, like: Array) -> float:
+    with np.errstate(all="ignore"):
+        return error(true.astype(numpy_dtype(like.dtype)), true)
 
 
 def _dump_errors(dump: Mapping[str, Array], true: Mapping[str, Array]) -> Row:

@@ -23,7 +23,7 @@ class Study:
 
     title: str
     finding: str
-    """One sentence, computed from the tables."""
+    """A sentence or a few, computed from the tables."""
     method: str
     settings: dict[str, Any]
     """The seed, and what else decides the inputs."""

@@ -14,13 +14,19 @@ from lastbit._base.tabular import Row, number
 
 from . import _plans, _plot
 from ._plans import EAGER, Plan
-from ._shared import CaseLike, distinct, inputs_of, select, shapes, steps, worst
+from ._shared import CaseLike, distinct, inputs_of, peaks, select, shapes, steps, worst
 from ._study import Study
 
 SURVEY: tuple[Plan, ...] = (
     *({stage: x} for stage in _plans.STAGE_KEYS for x in ("tf32", "float16", "bfloat16")),
     *({"chunk_size": size} for size in (16, 32, 128, 256)),
     *({"inverse_method": x} for x in ("substitution", "doubling", "squaring", "newton_schulz")),
+    *({"rule": "recurrent", "state": x} for x in ("tf32", "float16", "bfloat16")),
+    *(
+        {"inverse_method": x} | other
+        for x in ("doubling", "newton_schulz")
+        for other in ({"chunk_size": 128}, {"chunk_size": 256}, {"operands": "tf32"})
+    ),
 )
 INPUTS: dict[str, dict[str, Any]] = {
     "random keys": {"tokens": 1024},
@@ -29,7 +35,11 @@ INPUTS: dict[str, dict[str, Any]] = {
 
 
 def what_if(
-    *plans: Plan, case: CaseLike | None = None, seed: int = 0, progress: Progress = True
+    *plans: Plan,
+    case: CaseLike | None = None,
+    seed: int = 0,
+    progress: Progress = True,
+    together: bool = False,
 ) -> Study:
     """What each plan for a GDN kernel would cost in accuracy, beside HF eager.
 
@@ -37,9 +47,10 @@ def what_if(
         plans: Dicts of `lastbit.simulate.gated_delta_rule`'s keywords: `state`, `operands`,
             `accumulate` and `inverse` ("float32", "tf32", "float16" or "bfloat16"),
             `inverse_method`, `chunk_size`, `rule` and `profile`. What a plan leaves out is as in
-            HF eager. With no plan, each choice is changed alone.
+            HF eager. With no plan, each choice is changed alone, and then in telling pairs.
+        together: Also try the plans in pairs and all at once, and a narrow state at every token.
     """
-    named = _plans.named(plans or SURVEY)
+    named = _plans.named((_plans.together(plans) if together else plans) or SURVEY)
     if case is None:
         sets = {name: cases.gated_delta_rule(**x, seed=seed) for name, x in INPUTS.items()}
         settings: dict[str, Any] = INPUTS | {"seed": seed}
@@ -63,33 +74,42 @@ def what_if(
     cast = worst(casts, "output_error")["output_error"]
     return Study(
         "What if: the cost of a plan",
-        _finding(rows, cast),
+        _finding(rows, cast, named),
         f"The inputs are {source}. Errors are relative L2 norms against the oracle, the output's "
         "before its cast to the inputs' dtype. The differing share counts the outputs that, once "
         "cast, are not HF eager's to the bit. Narrow formats round to nearest even; a tensor core "
-        "that truncates may lose more.",
+        "that truncates may lose more. The chunked rule rounds a narrow state once a chunk, and "
+        "the recurrent rule once a token, as a server does.",
         settings,
         {"errors": rows, "cast alone": casts},
         {"Error of the output and of the final state, by plan": partial(_draw, rows, cast)},
     )
 
 
-def _finding(rows: list[Row], cast: float) -> str:
-    peaks = [worst(select(rows, plan=plan), "output_error") for plan in distinct(rows, "plan")]
-    eager, peaks = peaks[0], peaks[1:] or peaks
-    peak = worst(peaks, "output_error")
+def _finding(rows: list[Row], cast: float, named: dict[str, Plan]) -> str:
+    eager, *others = peaks(rows, "plan", "output_error")
+    peak = worst(others or [eager], "output_error")
     cost = f"an output error of {number(peak['output_error'])} on {peak['inputs']}"
+    if peak["worst_head_output_error"] > 1.5 * peak["output_error"]:
+        cost += f" ({number(peak['worst_head_output_error'])} in its worst head)"
     beside = f"{EAGER} has {number(eager['output_error'])}"
-    if len(peaks) == 1:
+    if len(others) <= 1:
         return (
             f"The plan {peak['plan']} has {cost}, where {beside} at worst, and casting the output "
             f"costs {number(cast)}."
         )
-    cheap = sum(row["output_error"] < cast for row in peaks)
-    return (
-        f"Casting the output ({number(cast)}) costs more than {cheap} of the {len(peaks)} plans "
-        f"do; the worst is {peak['plan']}, with {cost}, where {beside} at worst."
+    errors = {row["plan"]: row["output_error"] for row in others}
+    costly = {name: named[name] for name, x in errors.items() if not x < cast}
+    cheap = [name for name in errors if name not in costly]
+    mixed = [name for name in cheap if _plans.first_holding(named[name], costly)]
+    finding = (
+        f"Casting the output ({number(cast)}) costs more than {len(cheap) - len(mixed)} of the "
+        f"{len(others)} plans do, however they were combined; the worst is {peak['plan']}, with "
+        f"{cost}, where {beside} at worst."
     )
+    if mixed:
+        finding += f" Cheap alone, but not in every combination: {'; '.join(mixed)}."
+    return finding
 
 
 def _draw(rows: list[Row], cast: float) -> Figure:

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from lastbit import _cli, cases, studies
-from lastbit._cli.report import document, sections, yours
+from lastbit._cli.report import document, sections
 from lastbit._evidence import headline
+from lastbit.studies._cases import places
 from lastbit.studies._shared import select
 
 MARKUP = '<img src=x onerror="document.title=1"> & $\\nosuch$ 層'
@@ -63,6 +64,8 @@ def run(tmp_path_factory):
         ("<b>conv", "causal_conv1d", cases.causal_conv1d(), ""),
     ]:
         cases.save(folder / "cases" / f"{name}.safetensors", op, case, label=label)
+    (folder / "cases" / "._layer.9.safetensors").write_bytes(b"\0\5\26\7")
+    (folder / "cases" / "cut.safetensors").write_bytes(b"\x80" + bytes(7))
     words = shlex.split(
         "report --out out --config 'my config.json' --cases cases --seed 7 "
         "--kernel kernels.py:rope --kernel kernels:rule --kernel tri_inverse=kernels:inverse "
@@ -87,15 +90,16 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(headline, "measure", lambda: [ROW])
     only = {"rope_angles": lambda _: studies.rope_angles()}
-    monkeypatch.setattr(sections, "studies", lambda _: only)
+    monkeypatch.setattr(sections, "survey", lambda _: only)
     return lambda line: _cli.main(["report", *shlex.split(line)])
 
 
 def test_the_command_prints_the_headline_its_progress_and_the_findings(run, data):
     out, done, _ = run
     assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json"]
-    assert done.stdout.startswith("op ")
-    assert "[12/12] your_inverse" in done.stderr
+    assert done.stdout.startswith("Every token of 2 GDN cases was run.")
+    assert "\nop " in done.stdout
+    assert "[12/12] inverse" in done.stderr
     assert "Warning" not in done.stderr
     assert data["sections"]["inverse"]["finding"] in " ".join(done.stdout.split())
 
@@ -103,8 +107,8 @@ def test_the_command_prints_the_headline_its_progress_and_the_findings(run, data
 def test_the_data_says_how_it_was_made(run, data, monkeypatch):
     assert (data["format"], data["version"], data["seed"]) == ("lastbit-report", 1, 7)
     assert data["versions"]["numpy"] == np.__version__
-    yours = ["your_plans", "your_rope", "your_gdn", "your_inverse"]
-    assert list(data["sections"]) == STANDARD + yours
+    yours = ["answer", "your_gdn", "your_rope", "your_inverse", "your_plans"]
+    assert list(data["sections"]) == yours + STANDARD
     assert all(data["sections"][key]["settings"]["seed"] == 7 for key in STANDARD[1:])
     assert data["sections"]["rope_angles"]["settings"]["config"]["factor"] == 4
 
@@ -123,7 +127,8 @@ def test_a_study_on_its_own_gives_the_numbers_of_the_report(data):
 def test_it_says_what_it_left_out(data):
     left_out = " ".join(data["left_out"])
     assert "Eager's times" in left_out
-    assert "<b>conv.safetensors" in left_out
+    assert all(x in left_out for x in ("<b>conv.safetensors", "._layer.9", "cut.safetensors"))
+    assert data["sections"]["answer"]["finding"].endswith("Files that were skipped: 3.")
     assert "--kernel" not in left_out
 
 
@@ -133,13 +138,13 @@ def test_kernels_and_cases_are_placed(data):
 
     assert data["sections"]["rope_rounding"]["finding"].endswith("very bits of addcmul.")
     assert 0.1 < rows("your_rope", "errors", recipe="your kernel")[0]["differing_share"] < 0.4
-    for section, count in (("gdn_length", 5), ("gdn_map", 36), ("your_gdn", 2)):
+    for section, count in (("gdn_length", 5), ("gdn_map", 36)):
         errors = [row["state_error"] for row in rows(section, "errors", plan="your kernel")]
         assert len(errors) == count
         assert 1e-5 < min(errors) <= max(errors) < 1e-2
     assert "your kernel stay inside" in data["sections"]["inverse"]["finding"]
 
-    names = [row["case"] for row in rows("your_gdn", "errors", plan="HF eager")]
+    names = [row["case"] for row in rows("your_gdn", "by head", plan="HF eager", head=0)]
     assert names == ["layer.9.safetensors", MARKUP]
     heads = rows("your_gdn", "heads")
     assert len(heads) == 2
@@ -183,7 +188,7 @@ def test_the_page_in_a_browser(run, data):
 
 def test_a_head_is_placed_at_the_mean_cosine_of_its_keys():
     keys = np.array([[3, 0], [0, 5], [1, 1]], np.float32).reshape(1, 3, 1, 2)
-    [place] = yours.places({"k": keys, "g": np.array([[[-1], [-2], [-6]]], np.float32)})
+    [place] = places({"k": keys, "g": np.array([[[-1], [-2], [-6]]], np.float32)})
     assert place == pytest.approx({"head": 0, "similarity": 2**0.5 / 3, "decay": 3})
 
 
@@ -191,10 +196,10 @@ def test_cases_that_are_not_finite_are_drawn_too(tmp_path):
     case = cases.gated_delta_rule(tokens=8, key_size=16)
     case["k"][0, 3, 0] = np.nan
     paths = [cases.save(tmp_path / "nan", "gated_delta_rule", case)]
-    matrices = yours.inverse_cases(paths, None, studies.inverse(size=2))
+    matrices = studies.inverse_cases(paths)
     assert "peaks at inf (forward substitution)" in matrices.finding
     assert "<img" in matrices._repr_html_()
-    assert [place["head"] for place in yours.places(case)] == [1]
+    assert [place["head"] for place in places(case)] == [1]
     report = document.Report("", 0, {"matrices": matrices}, [])
     [row, *_] = json.loads(document.as_json(report))["sections"]["matrices"]["tables"]["peaks"]
     assert (row["error"], row["condition"]) == ("Infinity", "NaN")
@@ -207,8 +212,33 @@ def test_the_headline_finding_follows_its_rows():
     assert finding(microseconds=20.0) == (
         "On this CPU, all 2,000 results have HF eager's Hopper bits, at 2 to 4 times eager's speed."
     )
+    assert finding(eager_spread=0.5).endswith("Hopper bits.")
     assert "differ from HF eager's for inverse" in finding(differing=None)
     assert "differ from HF eager's for inverse" in finding(differing=3)
+
+
+def test_the_answer_names_the_layer_head_and_tokens_of_a_late_failure(quick):
+    for layer in range(3):
+        case = cases.gated_delta_rule(tokens=400, heads=3, key_size=32, decay=0.001, seed=layer)
+        if layer == 1:
+            case["k"][:, 320:384, 2] = case["k"][:, 320:321, 2]
+            case["beta"][:, 320:384, 2] = 1
+        cases.save(f"cases/{layer}.safetensors", "gated_delta_rule", case, label=f"layer {layer}")
+    plans = "--plan inverse_method=squaring --plan chunk_size=32 --plan operands=tf32"
+    assert quick(f"--out out --cases cases {plans} --no-survey") == 0
+    found = json.loads(Path("out/report.json").read_text())["sections"]
+    assert list(found) == ["answer", "your_gdn", "your_inverse", "your_plans"]
+    [row] = select(found["answer"]["tables"]["answers"], subject="inverse_method=squaring")
+    assert (row["safe"], row["case"], row["head"], row["over_limit_from"]) == (
+        False,
+        "layer 1",
+        2,
+        320,
+    )
+    assert "chunk_size=32 is safe alone, but not within the plan" in found["answer"]["finding"]
+    unsafe = [row for row in found["your_gdn"]["tables"]["by head"] if row["error"] > row["limit"]]
+    assert {(row["case"], row["head"]) for row in unsafe} == {("layer 1", 2)}
+    assert "a sample" not in found["your_inverse"]["finding"]
 
 
 def test_without_a_folder_it_prints_the_headline_alone(quick, capsys):
@@ -244,6 +274,7 @@ def test_an_interrupted_run_leaves_the_earlier_report_whole(quick, monkeypatch, 
     [
         ("--seed 0", "--out: got none, wanted a folder beside --seed"),
         ("--out kernels.py", "--out: got kernels.py, wanted a writable folder"),
+        ("--out out --no-survey", "--no-survey: got it alone"),
         ("--out out --seed -1", "seed: got -1"),
         ("--out out --config none.json", "none.json"),
         ("--out out --layer-type full_attention", "--config: got none"),

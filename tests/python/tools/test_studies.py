@@ -159,6 +159,63 @@ def test_stages_find_a_fault_in_a_dump():
     assert len(study.figures()) == 1
 
 
+def test_a_dump_with_eagers_cast_output_is_not_blamed():
+    case = cases.gated_delta_rule(tokens=70, key_size=64)
+    dump = {"out": lb.chunk_gated_delta_rule(**case)[0]}
+    assert "nothing else" in studies.gdn_stages(case=case, dump=dump).finding
+    dump["out"] = (dump["out"] * 1.1).astype(case["q"].dtype)
+    assert "enter at out" in studies.gdn_stages(case=case, dump=dump).finding
+
+
+def test_a_plan_that_fails_in_a_combination_is_not_cleared():
+    plans = {"chunk_size": 128}, {"inverse_method": "newton_schulz"}
+    case = cases.gated_delta_rule(tokens=256, similarity=0.8, decay=0.001, beta_range=(0.5, 1))
+    finding = studies.what_if(*plans, case=case, together=True).finding
+    assert "more than 0 of the 3 plans" in finding
+    assert finding.endswith("combination: chunk_size=128; inverse_method=newton_schulz.")
+
+
+def test_a_narrow_state_is_also_rounded_as_a_server_rounds_it():
+    case = cases.gated_delta_rule(tokens=1024, key_size=32, decay=1e-3, beta_range=(0, 0.02))
+    study = studies.gdn_cases([case], {"state": "bfloat16"})
+    server = one(study, "answers", subject="rule=recurrent, state=bfloat16")
+    assert not server["safe"]
+    assert server["error"] > 2 * one(study, "answers", subject="state=bfloat16")["error"]
+
+
+def test_a_kernels_fault_is_placed_in_its_packed_sequence():
+    def kernel(q, k, v, g, beta, **options):
+        out, state = lb.simulate.gated_delta_rule(q, k, v, g, beta, **options)
+        if q.shape[1] == 100:
+            out[0, 70, 1] *= 2
+        return out, state
+
+    case = cases.gated_delta_rule(**SMALL) | {"cu_seqlens": np.array([0, 0, 30, 130])}
+    study = studies.gdn_cases([case], kernel=kernel)
+    assert "Your GDN kernel is not safe" in study.finding
+    assert study.finding.endswith("(case 1, sequence 2, head 1, tokens 64 to 99).")
+
+
+def test_nothing_is_called_safe_where_nothing_was_judged():
+    case = cases.gated_delta_rule(tokens=2, key_size=16)
+    case["v"][:] = math.nan
+    study = studies.gdn_cases([case], {"operands": "tf32"})
+    assert one(study, "answers")["safe"] is None
+    assert "2 stretches were not judged" in study.finding
+
+
+def test_a_rope_kernel_is_judged_head_by_head():
+    def kernel(q, k, cos, sin):
+        q_out, k_out = fused_rope(q, k, cos, sin)
+        k_out[:, 1, 64:] = k[:, 1, 64:]
+        return q_out, k_out
+
+    case = cases.rope(tokens=70, unsqueeze_dim=2)
+    assert one(studies.rope_cases([case], kernel=fused_rope), "answers")["safe"]
+    row = one(studies.rope_cases([case], kernel=kernel), "answers")
+    assert (row["safe"], row["part"], row["head"], row["first_token"]) == (False, "k", 1, 64)
+
+
 def test_what_if_costs_the_plan_that_it_is_given(tmp_path):
     case = cases.gated_delta_rule(**SMALL)
     plan = {"operands": "float16", "chunk_size": 32, "inverse_method": "doubling"}
@@ -230,6 +287,7 @@ GDN = cases.gated_delta_rule(tokens=2, key_size=16)
         (lambda: studies.gdn_stages(dump={"l": GDN["q"]}), "case: got None"),
         (lambda: studies.gdn_stages(case=GDN, dump={"L": GDN["q"]}), "got the stage 'L'"),
         (lambda: studies.gdn_stages(case=GDN, dump={"l": GDN["q"]}), r"wanted \[1, 2, 64, 64\]"),
+        (lambda: studies.gdn_cases("captured"), "cases: got .captured., wanted a list"),
         (lambda: studies.inverse(size=257), "size: got 257"),
         (lambda: studies.rope_angles(seed=-1), "seed: got -1"),
     ],

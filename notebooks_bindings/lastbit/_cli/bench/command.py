@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lastbit._base import eager, files, machine
 from lastbit._base.tabular import as_text
-from lastbit._base.timing import duration
+from lastbit._base.timing import AGREEMENT, duration
 from lastbit._ops.registry import MODES
 from lastbit._ops.spec import Benchmark
 
@@ -41,13 +41,15 @@ def workloads() -> list[tuple[str, Benchmark]]:
     return sorted(rows, key=lambda row: row[1].device == "cpu")
 
 
-def _cells(result: Result, ours: float | None) -> dict[str, str]:
+def _cells(result: Result, ours: Result) -> dict[str, str]:
     time, graph, shares = result.microseconds, result.graph_microseconds, result.differing_shares
+    base = ours.microseconds
+    steady = max(result.spread, ours.spread) <= AGREEMENT
     return {
         "": result.contender,
-        "time": duration(time) if time else "",
-        "time / lastbit's": f"{time / ours:.2f}" if time and ours else "",
-        "graph replay": duration(graph) if graph else "",
+        "time": duration(time, result.spread) if time else "",
+        "time / lastbit's": f"{time / base:.2f}" if time and base and steady else "",
+        "graph replay": duration(graph, result.graph_spread) if graph else "",
         "peak memory": "" if result.peak_bytes is None else f"{result.peak_bytes / 2**20:.0f} MiB",
         "bits off eager": ", ".join(f"{100 * share:.3g}%" for share in shares or ()),
         "note": "" if result.status == "ok" else result.status,
@@ -81,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
         results = measure(op, workload, wanted)
         failed |= results[0].status != "ok"
         print(
-            f"\n{workload.name}\n{as_text([_cells(r, results[0].microseconds) for r in results])}",
+            f"\n{workload.name}\n{as_text([_cells(r, results[0]) for r in results])}",
             flush=True,
         )
         rows.append({"name": workload.name, "results": [asdict(result) for result in results]})

@@ -22,16 +22,19 @@ class Result:
     peak_bytes: int | None = None
     differing_shares: list[float] | None = None
     """For each result, the share of its elements whose bits are not eager's."""
+    spread: float = 0.0
+    graph_spread: float = 0.0
 
 
 def _time(workload: Benchmark, call: timing.Call, result: Result) -> None:
     if workload.device == "cpu":
-        result.microseconds = timing.on_cpu(call)
+        [(result.microseconds, result.spread)] = timing.in_rounds(timing.on_cpu, call)
         return
     timer = timing.per_call if workload.host_bound else timing.on_gpu
-    result.microseconds = timer(call)
+    [(result.microseconds, result.spread)] = timing.in_rounds(timer, call)
     result.peak_bytes = timing.peak_bytes(call)
-    result.graph_microseconds = timer(timing.as_graph(call))
+    replay = timing.as_graph(call)
+    [(result.graph_microseconds, result.graph_spread)] = timing.in_rounds(timer, replay)
 
 
 def measure(op: str, workload: Benchmark, wanted: Callable[[str], bool]) -> list[Result]:

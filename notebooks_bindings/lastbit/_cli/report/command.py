@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a GDN plan to cost, such as operands=bfloat16,chunk_size=32; it may be repeated",
     )
     add("--seed", type=int, metavar="N", help="that of the generated inputs (default: 0)")
+    add("--no-survey", action="store_true", help="study only your cases, plans and kernels")
 
 
 def _command_line(arguments: argparse.Namespace) -> str:
@@ -43,7 +44,7 @@ def _command_line(arguments: argparse.Namespace) -> str:
         given = getattr(arguments, name)
         for value in given if isinstance(given, list) else [] if given is None else [given]:
             words.append(f"--{name.replace('_', '-')}={value}")
-    return shlex.join(words)
+    return shlex.join([*words, "--no-survey"] if arguments.no_survey else words)
 
 
 def _prepare(directory: Path, names: tuple[str, ...]) -> None:
@@ -54,34 +55,51 @@ def _prepare(directory: Path, names: tuple[str, ...]) -> None:
             raise IsADirectoryError(f"--out: got a folder at {directory / name}, wanted a file")
 
 
+def _show(finding: str) -> None:
+    printable = "".join(c if c.isprintable() else "?" for c in finding)
+    print(textwrap.fill(printable, 100, break_on_hyphens=False), end="\n\n", flush=True)
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.out is None:
-        for name in _STUDY_OPTIONS:
-            if getattr(arguments, name) not in (None, []):
+        for name in (*_STUDY_OPTIONS, "no_survey"):
+            if (given := getattr(arguments, name)) not in (None, []) and given is not False:
                 raise ValueError(
                     f"--out: got none, wanted a folder beside --{name.replace('_', '-')}"
                 )
         print(headline.format_table(headline.measure()))
         return 0
 
+    from lastbit.studies import Study
+
     from . import document, request, sections  # they bring in matplotlib
 
     arguments.seed = arguments.seed or 0
     asked = request.read(arguments)
     _prepare(arguments.out, document.FILES)
-    rows = headline.measure()
-    print(headline.format_table(rows), end="\n\n", flush=True)
+    yours, survey = sections.yours(asked), {} if arguments.no_survey else sections.survey(asked)
+    numbers = {key: number for number, key in enumerate(yours | survey, 1)}
+    found: dict[str, Study] = {}
 
-    found, pending = {"headline": sections.headline(rows)}, sections.studies(asked)
-    for number, (key, study) in enumerate(pending.items(), 1):
-        print(f"[{number}/{len(pending)}] {key}", file=sys.stderr, flush=True)
-        found[key] = study(found)
-        finding = "".join(c if c.isprintable() else "?" for c in found[key].finding)
-        print(textwrap.fill(finding, 100, break_on_hyphens=False), end="\n\n", flush=True)
+    def run_all(pending: dict[str, sections.Section]) -> None:
+        for key, study in pending.items():
+            print(f"[{numbers[key]}/{len(numbers)}] {key}", file=sys.stderr, flush=True)
+            found[key] = study(found)
+            _show(found[key].finding)
+
+    run_all(yours)
+    found = sections.answer(found, asked) | found
+    rows = headline.measure() if survey else []
+    if rows:
+        print(headline.format_table(rows), end="\n\n", flush=True)
+        found["headline"] = sections.headline(rows)
+    run_all(survey)
     left_out = sections.left_out(asked, rows)
     report = document.Report(_command_line(arguments), asked.seed, found, left_out)
     document.write(report, arguments.out)
     for part in left_out:
         print(f"Left out: {part}")
+    if "answer" in found:
+        _show(f"The answer: {found['answer'].finding}")
     print("Wrote", " and ".join(str(arguments.out / name) for name in document.FILES))
     return 0

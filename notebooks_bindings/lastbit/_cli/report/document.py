@@ -52,11 +52,13 @@ def as_html(report: Report) -> str:
     contents = "\n".join(
         f'<li><a href="#{key}">{escape(study.title)}</a>. {escape(study.finding)}</li>'
         for key, study in report.sections.items()
+        if key != "answer"
     )
-    sections = "\n".join(
+    sections = [
         f'<section id="{key}">\n{study._repr_html_()}\n</section>'
         for key, study in steps(list(report.sections.items()), True, "plots")
-    )
+    ]
+    opening = sections.pop(0) if "answer" in report.sections else ""
     left_out = "".join(f"<li>{escape(part)}</li>" for part in report.left_out)
     used = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     return f"""<!DOCTYPE html>
@@ -70,10 +72,11 @@ def as_html(report: Report) -> str:
 <body>
 <h1>lastbit report</h1>
 <p class="method">Errors are against the oracle; inf stands for an overflow or a NaN.</p>
-<nav><ol>{contents}</ol></nav>
+{opening}
+<nav><h2>Findings</h2><ol>{contents}</ol></nav>
 <p>Left out:{"" if left_out else " nothing."}</p>
 <ul id="left-out">{left_out}</ul>
-{sections}
+{chr(10).join(sections)}
 <footer>
 <h2>To run it again</h2>
 <pre>{escape(report.command)}</pre>

@@ -14,10 +14,9 @@ from lastbit.checker import _check
 from lastbit.checker._kernel import ThisProcess
 from lastbit.checker._loading import load
 from lastbit.studies import _kernel, _plans
+from lastbit.studies._cases import naming, try_out
 from lastbit.studies._plans import Plan
 from lastbit.studies._shared import inputs_of
-
-from .yours import naming, try_out
 
 OPS = ("rope", "gated_delta_rule", "tri_inverse")
 
@@ -31,8 +30,8 @@ class Request:
     kernels: dict[str, Callable[..., Any]]
     cases: dict[str, list[Path]]
     """By op."""
-    unusable: list[Path]
-    """Case files that no study can take."""
+    skipped: dict[Path, str]
+    """Files that no study can take, and why."""
 
 
 def read(arguments: argparse.Namespace) -> Request:
@@ -53,17 +52,27 @@ def read(arguments: argparse.Namespace) -> Request:
         kernels[op] = kernel
 
     by_op: dict[str, list[Path]] = {op: [] for op in OPS}
-    unusable: list[Path] = []
-    for path in case_flag.files_in(arguments):
-        case = cases.load(path)
+    files, named = case_flag.files_in(arguments), [*(arguments.cases or ()), *arguments.case]
+    strays = {x for path in named if path.is_dir() for x in path.iterdir()} - {*files}
+    skipped = dict.fromkeys(sorted(strays), "it is not named as a case file")
+    for path in files:
+        try:
+            case = cases.load(path)
+        except (ValueError, OSError) as error:
+            if path in named:
+                raise
+            skipped[path] = str(error).removeprefix(f"{path}: ")
+            continue
         if case.op not in OPS or case.notes.get("recipe", {}) is None:
-            unusable.append(path)
+            skipped[path] = "no study covers its op or its way of rotating"
             continue
         with naming(path):
             try_out(case.op, inputs_of(case.op, case), kernels.get(case.op))
         by_op[case.op].append(path)
+    if arguments.no_survey and not (plans or kernels or any(by_op.values())):
+        raise ValueError("--no-survey: got it alone, wanted a usable case, a --plan or a --kernel")
     return Request(
-        arguments.seed, arguments.config, arguments.layer_type, plans, kernels, by_op, unusable
+        arguments.seed, arguments.config, arguments.layer_type, plans, kernels, by_op, skipped
     )
 
 

@@ -45,7 +45,12 @@ _FLAT_SPELLINGS: dict[str | None, Spelling] = {
     "ergo": {"sliding_attention": ("rope_theta", True)},
 }
 _PER_LAYER = ("rope_theta", "partial_rotary_factor")
-_WIDE_GLOBAL_HEADS = ("gemma4_text", "gemma4_unified_text", "diffusion_gemma_text")
+_WIDE_GLOBAL_HEADS = (
+    "embedding_gemma2_text",
+    "gemma4_text",
+    "gemma4_unified_text",
+    "diffusion_gemma_text",
+)
 
 
 class RopeConfig(NamedTuple):
@@ -182,7 +187,7 @@ def _parameters(model: TextModel, layer_type: str | None) -> dict[str, Any]:
     inherited = {key: fields[key] for key in shared if key in fields}
     if _by_layer(given):
         own = _pick_layer(given, layer_type)
-        if "rope_theta" not in inherited and layer_type in usual:
+        if "rope_theta" not in inherited and usual.get(str(layer_type)):
             inherited["rope_theta"] = usual[layer_type]["rope_theta"]
         given = own | {"truncate": True}  # HF looks for it beside the layer types, not under them
     else:

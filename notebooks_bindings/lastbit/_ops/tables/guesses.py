@@ -42,6 +42,8 @@ def guesses(
             )
     by_layer = written.fields.get("rope_parameters")
     saved = by_layer.get(layer_type) if isinstance(by_layer, Mapping) else None
+    if by_layer and not saved and usual is not family.defaults:
+        yield "rope_parameters: got one set for all layer types, which releases read in other ways"
     if usual.get(_SHARE, 1) != 1 and _SHARE not in (saved or given):
         yield f"{_SHARE}: missing from rope_parameters, where transformers has a default of its own"
 

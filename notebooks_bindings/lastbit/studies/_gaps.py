@@ -1,4 +1,4 @@
-"""The section on how far HF is from itself: prefill from decode, and one release from another."""
+"""GDN: how far HF is from itself: prefill from decode, and one release from another."""
 
 from functools import partial
 
@@ -6,21 +6,26 @@ from matplotlib.figure import Figure
 
 from lastbit import cases
 from lastbit._base.compare import compare
+from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, number, percent
-from lastbit.studies import Study, _plans, _plot
-from lastbit.studies._shared import select, steps
+
+from . import _plans, _plot
+from ._shared import select, steps
+from ._study import Study
 
 LENGTHS = (64, 256, 1024, 4096)
+DECAY = 0.02
 OTHERS: dict[str, _plans.Plan] = {
     "recurrent against chunked": {"rule": "recurrent"},
     "4.57 against 5.17": _plans.OLD_EAGER,
 }
 
 
-def gaps(seed: int) -> Study:
+def gdn_gaps(*, seed: int = 0, progress: Progress = True) -> Study:
+    """How far HF's chunked rule is from its recurrent one, and transformers 4.57 from 5.17."""
     rows = []
-    for tokens in steps(LENGTHS, True, "GDN gaps"):
-        inputs = cases.gated_delta_rule(tokens=tokens, seed=seed)
+    for tokens in steps(LENGTHS, progress, "GDN gaps"):
+        inputs = cases.gated_delta_rule(tokens=tokens, decay=DECAY, seed=seed)
         eager = _plans.run(inputs, {}, None)
         for pair, plan in OTHERS.items():
             out, state = map(compare, _plans.run(inputs, plan, None), eager)
@@ -40,11 +45,12 @@ def gaps(seed: int) -> Study:
         f"At {LENGTHS[-1]:,} tokens, the recurrent rule that serves a model and the chunked rule "
         f"that trains it differ in {_gap(rule)}, and transformers 4.57 and 5.17 differ in "
         f"{_gap(release)}.",
-        f"The inputs are {_plans.heads_of(inputs)}, with random keys. Both sides of a pair are HF "
-        "eager's arithmetic on Hopper, with BF16 outputs and FP32 states. A gap is the L2 norm of "
-        "the difference, relative to that of the chunked rule of 5.17. Releases up to 5.16 "
-        "normalise q and k in BF16, and later ones in FP32. A gap of zero is not drawn.",
-        {"seed": seed},
+        f"The inputs are {_plans.heads_of(inputs)}, with random keys and a mean g of -{DECAY}. "
+        "Both sides of a pair are HF eager's arithmetic on Hopper, with BF16 outputs and FP32 "
+        "states. A gap is the L2 norm of the difference, relative to that of the chunked rule of "
+        "5.17. Releases up to 5.16 normalise q and k in BF16, and later ones in FP32. A gap of "
+        "zero is not drawn.",
+        {"lengths": LENGTHS, "decay": DECAY, "seed": seed},
         {"gaps": rows},
         {"Share of differing elements, and size of the gap, by length": partial(_draw, rows)},
     )
