@@ -104,7 +104,7 @@ def refuse_tangents(inputs: NamedTuple) -> None:
 def refuse_gradients(**arrays: object) -> None:
     """A gradient that lastbit does not give is an error, and not a cut in the graph."""
     for name, x in arrays.items():
-        if getattr(x, "requires_grad", False) and tracked([x]):
+        if tracked([x]):
             raise NotImplementedError(
                 f"{name}: got a tensor that requires a gradient, but lastbit gives none for it; "
                 "wanted a detached tensor, or a call under torch.no_grad()"

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace as jit_trace  # new releases no longer export it
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lastbit as lb
@@ -86,7 +87,7 @@ def spread(function, tensors):
 
 
 TRACERS = {
-    "jit.trace": lambda f, x: torch.jit.trace(f, tuple(x), check_trace=False),
+    "jit.trace": lambda f, x: jit_trace(f, tuple(x), check_trace=False),
     "make_fx": lambda f, x: spread(make_fx(Calling(f)), x),
     "make_fx on fakes": lambda f, x: spread(make_fx(Calling(f), tracing_mode="symbolic"), x),
     "make_fx before dispatch": lambda f, x: spread(make_fx(Calling(f), pre_dispatch=True), x),
@@ -195,7 +196,7 @@ def test_a_tangent_is_never_dropped(name, inner):
 def test_a_trace_does_not_keep_the_length_of_dynamic_scaling():
     config = YARN | {"rope_scaling": {"type": "dynamic", "factor": 2}}
     with pytest.raises(ValueError, match="seq_len: got None"):
-        torch.jit.trace(lambda x: lb.rope_tables(config, x), torch.tensor([1]))
+        jit_trace(lambda x: lb.rope_tables(config, x), torch.tensor([1]))
 
 
 def test_tables_from_inference_mode_serve_training_in_place():
