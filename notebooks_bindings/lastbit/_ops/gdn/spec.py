@@ -1,12 +1,13 @@
 """The gated delta rule's spec."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from random import Random
 from typing import Any
 
 from lastbit._base import eager
 from lastbit._base.arrays import Array
+from lastbit._base.profiles import FLA_PROFILE
 from lastbit._ops.spec import (
     DTYPES,
     Benchmark,
@@ -135,27 +136,53 @@ def _step(batch: int) -> Keywords:
     return {"batch": batch, "tokens": 1, "heads": 32, "with_state": True}
 
 
+def _with_flas_bits(inputs: Keywords, sequences: int = 1) -> Contenders:
+    """The profile that follows FLA, beside FLA. Packed sequences grow evenly in length."""
+    tokens = inputs["q"].shape[1]
+    if sequences > 1:
+        offsets = [tokens * n**2 // sequences**2 for n in range(sequences + 1)]
+        inputs = inputs | {"cu_seqlens": peer("torch", "tensor")(offsets, device="cuda")}
+    if tokens == 1:
+        rule, peers = call.recurrent_gated_delta_rule, _decode_peers(inputs)
+    else:
+        rule, peers = call.chunk_gated_delta_rule, _fla("chunk_gated_delta_rule", inputs)
+    return {"lastbit": lambda: partial(rule, **inputs, profile=FLA_PROFILE), **peers}
+
+
+def _and_with_flas_bits(rows: Iterable[Benchmark]) -> Iterator[Benchmark]:
+    for row in rows:
+        yield row
+        if row.device == "cuda":
+            yield row._replace(name=f"FLA's bits, {row.name}", contenders=_with_flas_bits)
+
+
+_PACKED = Benchmark(
+    "FLA's bits, prefill, T16384 in 64 sequences, 32 heads",
+    {"tokens": 16384, "heads": 32},
+    contenders=partial(_with_flas_bits, sequences=64),
+)
 _PREFILL = Mode(
     ours=call.chunk_gated_delta_rule,
     eager=eager_prefill,
     draw=partial(_draw, prefill=True),
     recorded=list(_recorded_prefill()),
-    benchmarks=list(_prefill_rows()),
+    benchmarks=[*_and_with_flas_bits(_prefill_rows()), _PACKED],
     peers=partial(_fla, "chunk_gated_delta_rule"),
     headline=lambda n: Headline(
         "GDN prefill", f"T{n}, 32 heads of 128", {"tokens": n, "heads": 32}
     ),
     options={"output_final_state": True},
 )
+_DECODE_ROWS = [
+    *(Benchmark(f"decode, B{batch}, 32 heads", _step(batch)) for batch in (64, 256)),
+    Benchmark("decode call, B1, 32 heads", _step(1), host_bound=True),
+]
 _DECODE = Mode(
     ours=call.recurrent_gated_delta_rule,
     eager=eager_decode,
     draw=partial(_draw, prefill=False),
     recorded=list(_recorded(3, 20)),
-    benchmarks=[
-        *(Benchmark(f"decode, B{batch}, 32 heads", _step(batch)) for batch in (64, 256)),
-        Benchmark("decode call, B1, 32 heads", _step(1), host_bound=True),
-    ],
+    benchmarks=list(_and_with_flas_bits(_DECODE_ROWS)),
     peers=_decode_peers,
     headline=lambda n: Headline("GDN decode", f"B{n // 128}, 32 heads of 128", _step(n // 128)),
     options={"output_final_state": True},
