@@ -39,7 +39,7 @@ struct Precisions {
   Format accumulate = Format::float32;  ///< a product's running sum, after each term
   Format inverse = Format::float32;     ///< every matrix that the inverse method reads or stores
   Inverse method = Inverse::solve;
-  Product product = Product::fma_chain;  ///< every matrix product outside the inverse method
+  Product product = Product::fma_chain;  ///< every matrix product
 };
 
 /// Optional FP32 outputs of the chunked rule. C is the chunk size, and n counts the chunks of all

@@ -171,7 +171,7 @@ class Pipeline {
       if (own_method) {
         invert_by_rows(l_, inverse_, precisions_.inverse);
       } else {
-        invert({precisions_.method, order, precisions_.inverse}, l_, inverse_);
+        invert({precisions_.method, order, precisions_.inverse}, l_, inverse_, products_);
       }
       product(splits_.u, inverse_, u_, like_v_);
       combine(u_, like_v_, like_v_, [](int, float u, float) { return finish_product(u); });

@@ -22,7 +22,8 @@ void assign(const Block& to, const Element& element) {
 float identity(int i, int j) { return i == j ? 1.0F : 0.0F; }
 
 /// [A 0; C B]^-1 has -B^-1 (C A^-1) below its diagonal blocks. n is padded to a power of two.
-void invert_by_doubling(const Block& l, const Block& result, Format format) {
+void invert_by_doubling(const Block& l, const Block& result, Format format,
+                        ProductFormats products) {
   const auto n = static_cast<int>(std::bit_ceil(static_cast<unsigned>(l.rows)));
   const Matrix x(n, n);
   const Matrix scratch(n / 2, n / 2);
@@ -31,9 +32,9 @@ void invert_by_doubling(const Block& l, const Block& result, Format format) {
     for (int start = 0; start < n; start += 2 * size) {
       const Block below = x.part(start + size, start, size, size);
       const Block product = scratch.part(0, 0, size, size);
-      multiply(below, x.part(start, start, size, size), product);
+      multiply(below, x.part(start, start, size, size), product, products);
       round_in_place(format, product);
-      multiply(x.part(start + size, start + size, size, size), product, below);
+      multiply(x.part(start + size, start + size, size, size), product, below, products);
       assign(below, [&](int i, int j) { return arith::sub_rn(0.0F, below[i][j]); });
       round_in_place(format, below);
     }
@@ -42,36 +43,38 @@ void invert_by_doubling(const Block& l, const Block& result, Format format) {
 }
 
 /// x = x + x y, the step that both iterations share.
-void add_product(const Block& x, const Block& y, const Block& scratch, Format format) {
-  multiply(x, y, scratch);
+void add_product(const Block& x, const Block& y, const Block& scratch, Format format,
+                 ProductFormats products) {
+  multiply(x, y, scratch, products);
   assign(x, [&](int i, int j) { return arith::add_rn(x[i][j], scratch[i][j]); });
   round_in_place(format, x);
 }
 
-void invert_by_squaring(const Block& l, const Block& x, Format format) {
+void invert_by_squaring(const Block& l, const Block& x, Format format, ProductFormats products) {
   const Matrix power(l.rows, l.rows);
   const Matrix scratch(l.rows, l.rows);
   copy(l, power);
   assign(x, [&](int i, int j) { return arith::sub_rn(identity(i, j), l[i][j]); });
   for (int exponent = 2; exponent < l.rows; exponent *= 2) {
-    multiply(power, power, scratch);
+    multiply(power, power, scratch, products);
     copy(scratch, power);
     round_in_place(format, power);
-    add_product(x, power, scratch, format);
+    add_product(x, power, scratch, format, products);
   }
 }
 
-void invert_by_newton_schulz(const Block& l, const Block& x, Format format) {
+void invert_by_newton_schulz(const Block& l, const Block& x, Format format,
+                             ProductFormats products) {
   const Matrix a(l.rows, l.rows);
   const Matrix residual(l.rows, l.rows);
   const Matrix scratch(l.rows, l.rows);
   assign(a, [&](int i, int j) { return i == j ? 1.0F : l[i][j]; });
   assign(x, identity);
   for (int step = 0; step < arith::ceil_log2(l.rows) + 2; ++step) {
-    multiply(a, x, scratch);
+    multiply(a, x, scratch, products);
     assign(residual, [&](int i, int j) { return arith::sub_rn(identity(i, j), scratch[i][j]); });
     round_in_place(format, residual);
-    add_product(x, residual, scratch, format);
+    add_product(x, residual, scratch, format, products);
   }
 }
 
@@ -94,11 +97,11 @@ void solve_in_place(arith::SolveOrder order, const Block& l, const Matrix& x, Fo
   }
 }
 
-void invert(const InversePlan& plan, const Block& l, const Matrix& x) {
+void invert(const InversePlan& plan, const Block& l, const Matrix& x, ProductFormats products) {
   switch (plan.method) {
-    case Inverse::doubling: return invert_by_doubling(l, x, plan.format);
-    case Inverse::squaring: return invert_by_squaring(l, x, plan.format);
-    case Inverse::newton_schulz: return invert_by_newton_schulz(l, x, plan.format);
+    case Inverse::doubling: return invert_by_doubling(l, x, plan.format, products);
+    case Inverse::squaring: return invert_by_squaring(l, x, plan.format, products);
+    case Inverse::newton_schulz: return invert_by_newton_schulz(l, x, plan.format, products);
     case Inverse::solve:
     case Inverse::substitution:
       assign(x, identity);

@@ -12,8 +12,8 @@ void keep_strictly_lower(const Block& l);
 void solve_in_place(arith::SolveOrder order, const Block& l, const Matrix& x,
                     Format format = Format::float32);
 
-/// l is already rounded to the plan's format.
-void invert(const InversePlan& plan, const Block& l, const Matrix& x);
+/// l is already rounded to the plan's format. Substitution has no matrix products to narrow.
+void invert(const InversePlan& plan, const Block& l, const Matrix& x, ProductFormats products = {});
 
 /// The inverse as transformers built it before 5.17.
 void invert_by_rows(const Block& l, const Matrix& x, Format format);

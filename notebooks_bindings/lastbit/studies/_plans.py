@@ -19,7 +19,7 @@ Result: TypeAlias = tuple[Array, ...]
 EAGER = "HF eager"
 OLD_EAGER: Plan = {"profile": "hf-4.57-hopper"}
 STAGE_KEYS = ("state", "operands", "accumulate", "inverse")
-PLAN_KEYS = (*STAGE_KEYS, "inverse_method", "chunk_size", "rule", "profile")
+PLAN_KEYS = (*STAGE_KEYS, "inverse_method", "product", "chunk_size", "rule", "profile")
 _AXES = {"q": 4, "k": 4, "v": 4, "g": 3, "beta": 3}
 
 

@@ -36,6 +36,13 @@ def test_no_plan_gives_the_twins_bits(rule, twin, profile, dtype):
     lb.assert_bit_equal(simulate.gated_delta_rule(**case, rule=rule), twin(**case))
 
 
+def test_narrow_operands_reach_the_products_inside_the_inverse():
+    """Newton-Schulz amplifies the rounding of its own products, and substitution has none."""
+    case = make(tokens=256, similarity=0.8, decay=0.001, beta_range=(0.5, 1))
+    assert error(case, operands="tf32", inverse_method="substitution") < 0.005
+    assert error(case, operands="tf32", inverse_method="newton_schulz") > 0.02
+
+
 def test_packing_scale_and_the_outputs_dtype():
     case = make(dtype="bfloat16", with_state=False) | {"cu_seqlens": [0, 3, 130], "scale": 0.3}
     out, state = simulate.gated_delta_rule(**case, dtype="float32")

@@ -66,12 +66,12 @@ def gated_delta_rule(
             precisions it takes the state's alone.
         chunk_size: Any size up to 256.
         state: The precision of the state after each chunk or token.
-        operands: That of both operands of every matrix product.
+        operands: That of both operands of every matrix product, the inverse method's too.
         accumulate: That of a product's running sum, after each term.
         inverse: That of every matrix that the inverse method reads or stores.
         inverse_method: How U and W are found.
         product: "fma_chain", or "tensor_core" for the sums of Hopper's tensor core in every matrix
-            product outside the inverse method. That needs narrow `operands`.
+            product. That needs narrow `operands`.
         dtype: The output's; q's by default.
         initial_state, use_qk_l2norm_in_kernel, cu_seqlens, scale, profile: As in the twin.
     """

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from lastbit._base.arrays import Array, is_tensor
 from lastbit._base.profiles import warn
 
-from .families import UNKNOWN
+from .families import UNKNOWN, newest_is_installed
 from .guesses import guesses
 from .hf_config import ConfigLike, TextModel, count, mentions, number, text_model, without_nulls
 
@@ -110,6 +110,8 @@ def read_rope_config(
             limit = fields.get("original_max_position_embeddings", 0)
             key = "long_mscale" if _length(seq_len, positions) > limit else "short_mscale"
             fields |= {"attention_factor": number(key, given.get(key)), "seq_len": 0}
+        elif "alpha" in fields and model.family is not UNKNOWN and newest_is_installed():
+            fields["seq_len"] = 0  # in 5.27 no length makes Hunyuan give up its alpha
         elif kind in ("dynamic", "longrope") and inv_freq is None:
             fields["seq_len"] = _length(seq_len, positions)
         found = RopeConfig(kind, layout=layout or model.family.layout, **fields)

@@ -54,7 +54,7 @@ def _rows(name: str) -> dict[str | None, Family]:
 
 
 @functools.cache
-def _newest_is_installed() -> bool:
+def newest_is_installed() -> bool:
     numbers = re.findall(r"\d+", versions("transformers").get("transformers", ""))
     return tuple(map(int, numbers)) >= NEWEST_READ
 
@@ -64,6 +64,6 @@ def family_of(model_type: str | None) -> Family:
     usual, newest = (_rows(x).get(model_type) for x in ("families.json", "families-newest.json"))
     if model_type in ("gptj", "codegen"):  # they have no rotary embedding to probe
         return UNKNOWN._replace(layout="pair")
-    if usual is None or (newest is not None and _newest_is_installed()):
+    if usual is None or (newest is not None and newest_is_installed()):
         return newest or UNKNOWN
     return usual
