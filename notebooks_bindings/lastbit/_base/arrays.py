@@ -2,21 +2,32 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
+
+if TYPE_CHECKING:
+    import torch
+
+    Tensor: TypeAlias = torch.Tensor
+    Device: TypeAlias = torch.device
+    DType: TypeAlias = torch.dtype
+else:  # for annotations, without importing torch
+    Tensor, Device, DType = (type(name, (), {}) for name in ("Tensor", "Device", "DType"))
+
 
 Array: TypeAlias = Any
 """A torch tensor or a NumPy array."""
 
-DTypeLike: TypeAlias = Any
+DTypeLike: TypeAlias = npt.DTypeLike | DType | None
 """A torch dtype, a NumPy dtype, or the name of one."""
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
-def is_tensor(x: object) -> bool:
+def is_tensor(x: object) -> TypeGuard[Tensor]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
 
@@ -55,26 +66,25 @@ def to_numpy(x: Array) -> np.ndarray[Any, Any]:
         array = np.asarray(x)
         return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
     torch = sys.modules["torch"]
-    x = to_cpu(x)
+    x = x.detach().cpu()
     if x.dtype == torch.bfloat16:
         return np.asarray(x.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return np.asarray(x.numpy())
 
 
-def to_torch(x: Array, device: Any = "cpu") -> Array:
+def to_torch(x: Array, device: Device | str = "cpu") -> Tensor:
     """The same bits as a tensor; on the CPU it shares an array's memory."""
     import torch
 
-    if not is_tensor(x):
-        array = to_numpy(x)
-        if array.dtype == ml_dtypes.bfloat16:
-            x = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        else:
-            x = torch.from_numpy(array)
-    return x.to(device)
+    if is_tensor(x):
+        return x.to(device)
+    array = to_numpy(x)
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
 
 
-def empty_like(x: Array, dtype: str | None = None, shape: Sequence[int] | None = None) -> Array:
+def empty_like(x: Tensor, dtype: str | None = None, shape: Sequence[int] | None = None) -> Tensor:
     """An uninitialised tensor beside `x`: with its layout or, given a `shape`, row-major."""
     torch = sys.modules["torch"]
     element = dtype and getattr(torch, dtype)
@@ -83,7 +93,7 @@ def empty_like(x: Array, dtype: str | None = None, shape: Sequence[int] | None =
     return x.new_empty(shape, dtype=element)
 
 
-def indices(like: Array, values: Any, name: str) -> Array:
+def indices(like: Array, values: Array | Sequence[object] | None, name: str) -> Array:
     """A list of integers as an array beside `like`. Anything else comes back as it is."""
     if not isinstance(values, (list, tuple, range)):
         return values

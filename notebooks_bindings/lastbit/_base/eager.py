@@ -20,13 +20,13 @@ def _modeling() -> ModuleType:
     return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 
-def wrappers(outermost: Any) -> Iterator[Any]:
+def wrappers(outermost: object) -> Iterator[Any]:
     """One of HF's functions, and then each thing inside it down to the eager body.
 
     The wrappers silently call FLA or a hub kernel if one imports. Where the `kernels` package is
     installed the outermost is a torch module, whose `forward` has the function in its closure.
     """
-    inner = outermost
+    inner: Any = outermost
     while inner is not None:
         yield inner
         if hasattr(inner, "kernel_layer_name") and hasattr(type(inner), "forward"):
@@ -35,7 +35,7 @@ def wrappers(outermost: Any) -> Iterator[Any]:
             inner = None if inspect.ismethod(inner) else getattr(inner, "__wrapped__", None)
 
 
-def body_of(outermost: Any) -> Callable[..., Any]:
+def body_of(outermost: object) -> Callable[..., Any]:
     body: Callable[..., Any] = [*wrappers(outermost)][-1]
     return body
 

@@ -31,7 +31,7 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _cell(column: str, value: Any) -> str:
+def _cell(column: str, value: object) -> str:
     if value is None:
         return "\N{EN DASH}"
     if isinstance(value, bool):
@@ -41,7 +41,7 @@ def _cell(column: str, value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _grid(rows: Sequence[Mapping[str, Any]]) -> tuple[list[list[str]], list[bool]]:
+def _grid(rows: Sequence[Mapping[str, object]]) -> tuple[list[list[str]], list[bool]]:
     """The header and the cells, and for each column whether it holds words."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     cells = [[_cell(column, row.get(column)) for column in columns] for row in rows]
@@ -49,14 +49,14 @@ def _grid(rows: Sequence[Mapping[str, Any]]) -> tuple[list[list[str]], list[bool
     return [[column.replace("_", " ") for column in columns], *cells], words
 
 
-def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
+def as_text(rows: Sequence[Mapping[str, object]]) -> str:
     lines, words = _grid(rows)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     layout = "  ".join(f"{{:{'<' if w else '>'}{n}}}" for w, n in zip(words, widths, strict=True))
     return "\n".join(layout.format(*line).rstrip() for line in lines)
 
 
-def as_html(rows: Sequence[Mapping[str, Any]]) -> str:
+def as_html(rows: Sequence[Mapping[str, object]]) -> str:
     (header, *lines), words = _grid(rows)
 
     def tr(tag: str, line: list[str]) -> str:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote
 
-import torch
+from torch import Tensor
+from torch.nn import Module
 
 from lastbit._base.eager import body_of
 from lastbit._base.files import make_folder
@@ -24,17 +25,17 @@ from .patch.rope_swap import RopeSwap, is_rope
 from .patch.sketch import sketch_of
 from .patch.swap import Record, StaysEager, Swap
 
-Inputs: TypeAlias = dict[str, Any]
-Reader: TypeAlias = Callable[..., tuple[Inputs, dict[str, Any]] | None]
-"""It takes a call's arguments, and gives a case's inputs and notes."""
+Found: TypeAlias = tuple[dict[str, object], dict[str, object]]
+"""A case's inputs and notes."""
+Reader: TypeAlias = Callable[..., Found | None]
 
 _ROPE_ARRAYS = ("q", "k", "cos", "sin")
 
 
-def _read_rope(tester: RopeSwap, *args: Any, **keywords: Any) -> Any:
+def _read_rope(tester: RopeSwap, *args: object, **keywords: object) -> Found | None:
     """The recipe is found as `lastbit.patch` finds it, by testing the function on a CPU."""
     given = tester.__signature__.bind(*args, **keywords).arguments
-    tensors = {k: x.detach().cpu() for k, x in given.items() if isinstance(x, torch.Tensor)}
+    tensors = {k: x.detach().cpu() for k, x in given.items() if isinstance(x, Tensor)}
     others = {k: x for k, x in given.items() if k not in tensors}
     try:
         if not tensors or not all(isinstance(x, int | str | None) for x in others.values()):
@@ -47,9 +48,9 @@ def _read_rope(tester: RopeSwap, *args: Any, **keywords: Any) -> Any:
         warnings.warn(f"lastbit.capture leaves out {tester.title}: {reason}", stacklevel=1)
         return None
 
-    rotations = []
+    rotations: list[dict[str, object]] = []
 
-    def rotate(*arrays: Any) -> Any:
+    def rotate(*arrays: Tensor) -> tuple[Tensor, ...]:
         rotations.append(dict(zip(_ROPE_ARRAYS, arrays, strict=True)))
         return arrays[:2]
 
@@ -60,8 +61,10 @@ def _read_rope(tester: RopeSwap, *args: Any, **keywords: Any) -> Any:
     return rotations[0] | {"unsqueeze_dim": plan.unsqueeze_dim}, {"recipe": recipe}
 
 
-def _read_rule(q: Any, k: Any, v: Any, g: Any, beta: Any, **keywords: Any) -> Any:
-    inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+def _read_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **keywords: object
+) -> Found | None:
+    inputs: dict[str, object] = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     inputs["initial_state"] = keywords.get("initial_state")
     inputs["use_qk_l2norm_in_kernel"] = keywords.get("use_qk_l2norm_in_kernel", False)
     if keywords.get("cu_seqlens") is not None:
@@ -83,7 +86,7 @@ class _Site(NamedTuple):
         return "rope", functools.partial(_read_rope, tester)
 
 
-def _sites(layer: Any) -> Iterator[_Site]:
+def _sites(layer: Module) -> Iterator[_Site]:
     forward = inspect.unwrap(type(layer).forward)
     for name in getattr(getattr(forward, "__code__", None), "co_names", ()):
         if is_rope(name) or is_rule(name) or is_rule(f"torch_{name}"):
@@ -109,11 +112,11 @@ class _Recorder:
         return labels
 
     @contextmanager
-    def watching(self, layer: Any, label: str) -> Iterator[None]:
-        def enter(module: Any, _: Any) -> None:
+    def watching(self, layer: Module, label: str) -> Iterator[None]:
+        def enter(module: Module, _: object) -> None:
             self.labels().append(label if module is layer else None)  # a copy keeps these hooks
 
-        def leave(*_: Any) -> None:
+        def leave(*_: object) -> None:
             del self.labels()[-1:]
 
         with (
@@ -140,7 +143,7 @@ class _Recorder:
         active = True
 
         @functools.wraps(original, updated=())
-        def listener(*args: Any, **keywords: Any) -> Any:
+        def listener(*args: object, **keywords: object) -> object:
             if active:  # before the call, which may overwrite the state
                 self.save(op, functools.partial(read, *args, **keywords))
             return original(*args, **keywords)
@@ -155,7 +158,7 @@ class _Recorder:
 
 
 @contextmanager
-def capture(model: Any, directory: PathLike, *, calls: int = 1) -> Iterator[list[Path]]:
+def capture(model: Module, directory: PathLike, *, calls: int = 1) -> Iterator[list[Path]]:
     """Saves each layer's RoPE and GDN inputs as case files while the block runs `model`.
 
     The model computes what it always does, other models are not recorded, and everything is put
@@ -170,7 +173,7 @@ def capture(model: Any, directory: PathLike, *, calls: int = 1) -> Iterator[list
     Yields:
         A list that grows with the path of each file written.
     """
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, Module):
         raise TypeError(f"model: got {type(model).__name__}, wanted a torch module")
     if isinstance(calls, bool) or not isinstance(calls, int) or calls < 1:
         raise ValueError(f"calls: got {calls!r}, wanted an integer of 1 or more")

@@ -10,7 +10,7 @@ import numpy as np
 
 from lastbit import _core
 from lastbit._base import arrays
-from lastbit._base.arrays import Array, DTypeLike, numpy_dtype
+from lastbit._base.arrays import Array, Device, DTypeLike, numpy_dtype
 
 
 def random(
@@ -44,7 +44,7 @@ def uniform(
     return draw(distribution="uniform", scale=high - low, shift=low)
 
 
-def to_torch(case: Mapping[str, Any], device: Any = "cpu") -> dict[str, Any]:
+def to_torch(case: Mapping[str, Any], device: Device | str = "cpu") -> dict[str, Any]:
     """The case with its arrays as torch tensors. On the CPU they share the arrays' memory."""
     return {
         name: arrays.to_torch(x, device) if isinstance(x, np.ndarray) else x
@@ -52,7 +52,7 @@ def to_torch(case: Mapping[str, Any], device: Any = "cpu") -> dict[str, Any]:
     }
 
 
-def require_counts(**counts: Any) -> None:
+def require_counts(**counts: object) -> None:
     """None stands for a default."""
     for name, count in counts.items():
         if count is not None and not (isinstance(count, int | np.integer) and count >= 0):

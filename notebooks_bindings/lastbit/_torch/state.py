@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lastbit._base.arrays import Array, is_tensor
+from lastbit._base.arrays import Tensor, is_tensor
 
 
 def transforming() -> bool:
@@ -111,7 +111,7 @@ def refuse_gradients(**arrays: object) -> None:
             )
 
 
-def require_overwritable(name: str, x: Array) -> None:
+def require_overwritable(name: str, x: Tensor) -> None:
     """Autograd's own refusals of a write to a tracked tensor, made before anything is written."""
     views = sys.modules["torch"]._C._autograd
     base = x._base

@@ -47,7 +47,7 @@ def _positions(end: int, seed: int) -> Array:
 
 
 def rope_angles(
-    config: ConfigLike = None,
+    config: ConfigLike | None = None,
     *,
     layer_type: str | None = None,
     seed: int = 0,

@@ -78,9 +78,8 @@ def _count(cases: Cases, kind: str) -> str:
 
 
 def _unjudged(count: int) -> str:
-    return f" {count:,} stretches were not judged, as HF eager's result is not finite." * (
-        count > 0
-    )
+    note = f" {count:,} stretches were not judged, as HF eager's result is not finite."
+    return note if count else ""
 
 
 def _by_token(x: Array, inputs: Inputs) -> Array:
@@ -96,7 +95,8 @@ def rope_cases(cases: Cases, *, kernel: Kernel = None, progress: Progress = True
     for origin, inputs in _opened(cases, ("rope",), progress):
         with naming(origin["case"]):
             true = oracle.rope(**inputs, progress=False)
-            results = {EAGER: rope(**inputs), "once": _rounding.run(inputs, "once")}
+            results: dict[str, tuple[Array, ...]] = {EAGER: rope(**inputs)}
+            results["once"] = _rounding.run(inputs, "once")
             results |= _kernel.results("rope", kernel, inputs)
         found = {recipe: _rounding.flat(x, inputs) for recipe, x in results.items()}
         for recipe, x in found.items():

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -29,7 +28,7 @@ SIZES = (16, 32, 64, 128)
 SIMILARITIES = (0.0, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9, 0.99)
 CORRELATED = 0.9
 SPREADS = (0.1, 0.5, 1.5, 2.5, 3.5, 4.5, 6.0)  # of random entries, times the root of the size
-KEYS: dict[str, Any] = {"count": 4, "key_size": 128, "beta_range": (0.9, 1.0)}
+KEYS: Row = {"count": 4, "key_size": 128, "beta_range": (0.9, 1.0)}
 _BITS = dict(PRECISIONS.values())
 
 
@@ -59,8 +58,8 @@ def measure(l: Array, precisions: Iterable[str], kernel: _kernel.Kernel = None) 
         for precision in precisions
         for x, name in METHODS.items()
     }
-    for name, x in _kernel.results("tri_inverse", kernel, {"l": l}).items():
-        results[name, "FP32"] = x[0]
+    for name, [found] in _kernel.results("tri_inverse", kernel, {"l": l}).items():
+        results[name, "FP32"] = found
     for (method, precision), result in results.items():
         x = result.astype(np.float64)
         with np.errstate(all="ignore"):  # an overflow is a finding
@@ -162,8 +161,8 @@ def _finding(summary: list[Row], size: int) -> str:
     if sound:
         most = number(max(row["worst_error"] for row in sound))
         clauses.append(
-            f"{listed(row['method'] for row in sound)} {'stay' if sound[1:] else 'stays'} inside "
-            f"the bound on all keys, with errors up to {most}"
+            f"{listed(row['method'] for row in sound)} {'stay' if len(sound) > 1 else 'stays'} "
+            f"inside the bound on all keys, with errors up to {most}"
         )
     return f"In FP32 at n = {size}, {'; '.join(clauses)}."
 

@@ -1,7 +1,7 @@
 """A user's kernel in a study. The checker drives it, so what the kernel declares holds here too."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from lastbit._base.arrays import Array
 from lastbit.checker._check import kernel_in
@@ -11,12 +11,12 @@ from lastbit.checker._ops.rope.op import GEOMETRY, ROUNDING, head_axis_of
 
 from ._shared import KERNEL, Inputs
 
-Kernel: TypeAlias = Callable[..., Any] | None
+Kernel: TypeAlias = Callable[..., object] | None
 
 _USUAL_SIZE = (128, 128)
 
 
-def _driver(op: str, kernel: Callable[..., Any]) -> Driver:
+def _driver(op: str, kernel: Callable[..., object]) -> Driver:
     if not callable(kernel):
         raise TypeError(f"kernel: got {type(kernel).__name__}, wanted a function")
     driver = kernel_in(ThisProcess(kernel), op, {})
@@ -28,7 +28,7 @@ def _driver(op: str, kernel: Callable[..., Any]) -> Driver:
     return driver
 
 
-def fitting(op: str, kernel: Kernel) -> dict[str, Any]:
+def fitting(op: str, kernel: Kernel) -> Inputs:
     """Keywords for the op's case generator: BF16 heads of 128, unless the kernel rules them out."""
     contract = None if kernel is None else _driver(op, kernel).op.contract
     dtypes = contract.dtypes if contract else ("bfloat16",)

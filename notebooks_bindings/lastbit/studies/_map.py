@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -34,7 +33,7 @@ def gdn_map(*, kernel: _kernel.Kernel = None, seed: int = 0, progress: Progress 
     rows = []
     grid = list(itertools.product(DECAYS, SIMILARITIES))
     for decay, similarity in steps(grid, progress, "GDN map"):
-        place: dict[str, Any] = {"similarity": similarity, "decay": decay}
+        place: Row = {"similarity": similarity, "decay": decay}
         inputs = cases.gated_delta_rule(**settings, **place)
         found, _ = _plans.measure(inputs, PLANS, kernel)
         rows += [{"plan": row["plan"]} | place | row for row in found]

@@ -35,7 +35,9 @@ def style(index: int, name: str = "") -> dict[str, Any]:
     return {"color": COLOURS[index], "marker": marker, "markersize": size, "fillstyle": "none"}
 
 
-def log_axis(axes: Axes, which: str, label: str, values: Iterable[float]) -> Callable[..., Any]:
+def log_axis(
+    axes: Axes, which: str, label: str, values: Iterable[float]
+) -> Callable[[list[float]], ArrayLike]:
     """Fits whole decades around the values, up to 1000, and returns what holds values to them."""
     positive = np.array([x for x in values if x > 0] or [1.0]).clip(max=1e4)
     low = 10 ** np.floor(np.log10(positive.min()))
@@ -60,7 +62,7 @@ def lines(
     x: str,
     y: str,
     by: str,
-    hold: Callable[..., Any] = np.asarray,
+    hold: Callable[[list[float]], ArrayLike] = np.asarray,
     **options: Any,
 ) -> None:
     """A line for each value in the column `by`."""

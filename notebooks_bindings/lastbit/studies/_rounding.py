@@ -9,12 +9,13 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from lastbit import cases, oracle
+from lastbit import _core, cases, oracle
 from lastbit._base.arrays import Array
 from lastbit._base.compare import ULP_BUCKETS, compare
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, percent
 from lastbit._ops.rope.call import rope
+from lastbit._ops.spec import DTYPES
 
 from . import _kernel, _plot
 from ._shared import (
@@ -31,8 +32,7 @@ from ._shared import (
 )
 from ._study import Study
 
-RECIPES = ("step", "wide", "addcmul", "addcmul_cos", "fma", "fma_cos", "complex", "once")
-DTYPES = ("bfloat16", "float16", "float32")
+RECIPES = _core.choices["rounding"]
 
 
 def flat(result: tuple[Array, ...], inputs: Inputs) -> Array:
@@ -40,7 +40,7 @@ def flat(result: tuple[Array, ...], inputs: Inputs) -> Array:
     return np.concatenate([x.astype(inputs["q"].dtype).ravel() for x in result if x is not None])
 
 
-def run(inputs: Inputs, rounding: str) -> tuple[Array, Array]:
+def run(inputs: Inputs, rounding: str) -> tuple[Array, ...]:
     keywords: Inputs = inputs | {"rounding": rounding}
     return rope(**keywords)
 

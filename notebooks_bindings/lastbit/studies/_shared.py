@@ -72,7 +72,7 @@ def ratio(x: float, to: float) -> float:
     return 1.0 if x == to else x / to if to else math.inf
 
 
-def select(rows: Iterable[Row], **wanted: Any) -> list[Row]:
+def select(rows: Iterable[Row], **wanted: object) -> list[Row]:
     return [row for row in rows if all(row[name] == x for name, x in wanted.items())]
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -50,7 +49,7 @@ def gdn_stages(
             raise ValueError(f"plan: got {name}, wanted the chunked rule in chunks of {CHUNK}")
     if case is not None:
         inputs = inputs_of("gated_delta_rule", case)
-        settings: dict[str, Any] = {"case": shapes(inputs)}
+        settings: Row = {"case": shapes(inputs)}
         source = "your case"
     elif dump is None:
         settings = {"tokens": 512, "similarity": 0.5, "decay": 0.01, "seed": seed}

@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -25,7 +24,7 @@ class Study:
     finding: str
     """A sentence or a few, computed from the tables."""
     method: str
-    settings: dict[str, Any]
+    settings: Row
     """The seed, and what else decides the inputs."""
     tables: dict[str, list[Row]]
     """Each is a list of dicts of plain values, as `pandas.DataFrame` takes it."""

@@ -3,7 +3,6 @@
 import itertools
 import textwrap
 from functools import partial
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -14,7 +13,7 @@ from lastbit._base.tabular import Row, number
 
 from . import _plans, _plot
 from ._plans import EAGER, Plan
-from ._shared import CaseLike, distinct, inputs_of, peaks, select, shapes, steps, worst
+from ._shared import CaseLike, Inputs, distinct, inputs_of, peaks, select, shapes, steps, worst
 from ._study import Study
 
 SURVEY: tuple[Plan, ...] = (
@@ -28,7 +27,7 @@ SURVEY: tuple[Plan, ...] = (
         for other in ({"chunk_size": 128}, {"chunk_size": 256}, {"operands": "tf32"})
     ),
 )
-INPUTS: dict[str, dict[str, Any]] = {
+INPUTS: dict[str, Inputs] = {
     "random keys": {"tokens": 1024},
     "correlated keys": {"tokens": 1024, "similarity": 0.8, "decay": 0.001, "beta_range": (0.5, 1)},
 }
@@ -53,7 +52,7 @@ def what_if(
     named = _plans.named((_plans.together(plans) if together else plans) or SURVEY)
     if case is None:
         sets = {name: cases.gated_delta_rule(**x, seed=seed) for name, x in INPUTS.items()}
-        settings: dict[str, Any] = INPUTS | {"seed": seed}
+        settings: Row = INPUTS | {"seed": seed}
         source = (
             "{tokens:,} tokens of two heads of 128 in BF16; the correlated keys have similarity "
             "{similarity}, a mean g of -{decay} and beta from {beta_range[0]} to {beta_range[1]}"

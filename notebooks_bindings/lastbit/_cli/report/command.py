@@ -42,8 +42,8 @@ def _command_line(arguments: argparse.Namespace) -> str:
     words = ["lastbit", "report"]
     for name in ("out", *_STUDY_OPTIONS):
         given = getattr(arguments, name)
-        for value in given if isinstance(given, list) else [] if given is None else [given]:
-            words.append(f"--{name.replace('_', '-')}={value}")
+        values = given if isinstance(given, list) else [given]
+        words += [f"--{name.replace('_', '-')}={value}" for value in values if value is not None]
     return shlex.join([*words, "--no-survey"] if arguments.no_survey else words)
 
 

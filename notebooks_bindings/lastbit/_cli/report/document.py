@@ -6,7 +6,6 @@ import platform
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from lastbit._base import machine
 from lastbit._base.files import replacing
@@ -87,7 +86,7 @@ def as_html(report: Report) -> str:
 """
 
 
-def _strict(x: Any) -> Any:
+def _strict(x: object) -> object:
     """JSON has no infinity and no NaN, so they become the strings that most parsers read."""
     if isinstance(x, dict):
         return {key: _strict(value) for key, value in x.items()}

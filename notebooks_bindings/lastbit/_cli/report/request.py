@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from lastbit import cases
 from lastbit._cli import case_flag, check
@@ -27,7 +26,7 @@ class Request:
     config: Path | None
     layer_type: str | None
     plans: list[Plan]
-    kernels: dict[str, Callable[..., Any]]
+    kernels: dict[str, Callable[..., object]]
     cases: dict[str, list[Path]]
     """By op."""
     skipped: dict[Path, str]
@@ -77,7 +76,7 @@ def read(arguments: argparse.Namespace) -> Request:
 
 
 def _plan(text: str) -> Plan:
-    plan: dict[str, Any] = {}
+    plan: dict[str, str | int] = {}
     for setting in filter(str.strip, text.split(",")):
         key, equals, value = map(str.strip, setting.partition("="))
         if not equals or key in plan:
@@ -90,7 +89,7 @@ def _plan(text: str) -> Plan:
     return plan
 
 
-def _kernel_in(text: str, device: str | None) -> tuple[str, Callable[..., Any]]:
+def _kernel_in(text: str, device: str | None) -> tuple[str, Callable[..., object]]:
     op, _, source = text.partition("=")
     kernel = load(source if op in OPS else text)
     description = ThisProcess(kernel).description

@@ -13,14 +13,17 @@ from contextlib import ExitStack
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
+from torch.nn import Module
+
 from .swap import Record, Swap, title_of
 
 Globals: TypeAlias = dict[str, Any]
+Function: TypeAlias = Callable[..., object]
 
 _MARK = "_patched_by_lastbit"
 
 
-def is_bound(layer: Any) -> bool:
+def is_bound(layer: Module) -> bool:
     return bool(getattr(type(layer), _MARK, ()))
 
 
@@ -31,12 +34,12 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _body_of(member: Any) -> FunctionType | None:
+def _body_of(member: object) -> FunctionType | None:
     body = inspect.unwrap(member) if isinstance(member, FunctionType) else None
     return body if isinstance(body, FunctionType) else None
 
 
-def _rebound(function: Any, scope: Globals) -> FunctionType | None:
+def _rebound(function: object, scope: Globals) -> FunctionType | None:
     """A copy of `function`, decorators included, whose body has `scope` for its globals.
 
     None if a decorator does not simply hold the function that it wraps in its closure.
@@ -73,17 +76,17 @@ class Binder:
     def __init__(
         self,
         wanted: Callable[[str], bool],
-        make_swap: Callable[[str, Any, Any], Swap],
+        make_swap: Callable[[str, Function, Function], Swap],
         record: Record,
         undo: ExitStack,
     ) -> None:
         self.wanted, self.make_swap, self.record, self.undo = wanted, make_swap, record, undo
         self.scopes: dict[int, Globals] = {}
         self.swaps: dict[tuple[str, int, int], Swap] = {}
-        self.methods: dict[type, dict[str, Any]] = {}
-        self.subclasses: dict[tuple[Any, ...], type] = {}
+        self.methods: dict[type, dict[str, Function]] = {}
+        self.subclasses: dict[tuple[object, ...], type] = {}
 
-    def bind(self, layer: Any) -> bool:
+    def bind(self, layer: Module) -> bool:
         """Whether the layer had anything to swap."""
         base = type(layer)
         if base not in self.methods:
@@ -99,7 +102,7 @@ class Binder:
         self.undo.callback(_unbind, layer, self.subclasses[key], base)
         return True
 
-    def _swap(self, name: str, function: Any, current: Any) -> Swap:
+    def _swap(self, name: str, function: Function, current: Function) -> Swap:
         key = (name, id(function), id(current))
         if key not in self.swaps:
             self.swaps[key] = self.make_swap(name, function, current)
@@ -118,7 +121,7 @@ class Binder:
         for name in sorted(shared.keys() & _names_in(body.__code__)):
             function = shared[name]
             helper = _body_of(function)
-            new: Any = None
+            new: Function | None = None
             if callable(function) and self.wanted(name):
                 new = self._swap(name, function, function)
             elif helper and helper.__globals__ is shared and helper not in callers:
@@ -129,7 +132,7 @@ class Binder:
                 reaches = True
         return reaches
 
-    def _class_members(self, base: type) -> Iterator[tuple[str, Any]]:
+    def _class_members(self, base: type) -> Iterator[tuple[str, Function]]:
         for owner in base.__mro__:
             if owner.__module__.partition(".")[0] in ("torch", "builtins"):
                 continue
@@ -144,7 +147,7 @@ class Binder:
                 else:
                     self.record.note(title_of(body), "one of its decorators cannot be copied")
 
-    def _instance_members(self, layer: Any) -> Iterator[tuple[str, Any]]:
+    def _instance_members(self, layer: Module) -> Iterator[tuple[str, Function]]:
         """Methods that are wanted themselves, and the rules that older releases keep on a layer."""
         base = type(layer)
         for name in filter(self.wanted, vars(base)):
@@ -156,7 +159,7 @@ class Binder:
             if eager is not None and self.wanted(f"torch_{name}"):
                 yield name, self._swap(f"torch_{name}", eager, current)
 
-    def _rebind_held_methods(self, layer: Any) -> None:
+    def _rebind_held_methods(self, layer: Module) -> None:
         """Hooks such as accelerate's replace `forward` on a layer, and keep the old one there."""
         base, held = type(layer), vars(layer)
         for name, new in self.methods[base].items():
@@ -168,15 +171,17 @@ class Binder:
                 self.record.note(title_of(new), "something else has replaced it on the layer")
             self.undo.callback(_put_back, held, MethodType(new, layer), old)
 
-    def _subclass(self, base: type, members: dict[str, Any]) -> type:
-        def reduce_ex(layer: Any, protocol: int) -> tuple[Any, ...]:
+    def _subclass(self, base: type, members: dict[str, Function]) -> type:
+        def reduce_ex(layer: Module, protocol: int) -> tuple[object, ...]:
             """A copy or a pickle of the layer is not patched."""
             reduced: Any = object.__reduce_ex__(layer, 1)
             rebuild, (_, *arguments), *state = reduced
             return rebuild, (base, *arguments), *state
 
         # A property comes before the layer's own attribute of that name, which is left as it is.
-        body = {k: _constant(x) if isinstance(x, Swap) else x for k, x in members.items()}
+        body: dict[str, object] = {
+            k: _constant(x) if isinstance(x, Swap) else x for k, x in members.items()
+        }
         mark = [True]
         self.undo.callback(mark.clear)
         body |= {_MARK: mark, "__reduce_ex__": reduce_ex}
@@ -188,17 +193,17 @@ def _constant(swap: Swap) -> property:
     return property(lambda _: swap)
 
 
-def _put_back(held: dict[str, Any], new: MethodType, old: MethodType) -> None:
+def _put_back(held: dict[str, object], new: MethodType, old: MethodType) -> None:
     held.update({key: old for key, x in held.items() if isinstance(x, MethodType) and x == new})
 
 
-def _become(layer: Any, new: type) -> None:
+def _become(layer: Module, new: type) -> None:
     layer.__class__ = new
     # torch.compile skips its guards on a module, the one on its type too, until a dict changes.
     vars(layer)[_MARK] = None
     del vars(layer)[_MARK]
 
 
-def _unbind(layer: Any, subclass: type, base: type) -> None:
+def _unbind(layer: Module, subclass: type, base: type) -> None:
     """A class that was derived later, as by FSDP, has to stay; its swaps are retired."""
     _become(layer, base if type(layer) is subclass else type(layer))

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lastbit._base.arrays import Array
+from lastbit import _core
 from lastbit._base.compare import compare
 from lastbit._ops.rope.operators import Recipe
 
 from . import forms, rotation
 from .rotation import Plan
-from .sketch import VALUES, Sketch, Values, arguments_like, draw, laid_out, order_of
+from .sketch import VALUES, Order, Sketch, Values, arguments_like, draw, laid_out, order_of
 from .swap import StaysEager
 
 # "once" is left out: an FP64 formula differs from it too rarely for a test to tell them apart.
 _ROUNDINGS = ("step", "wide", "complex", "addcmul", "addcmul_cos", "fma", "fma_cos")
-_GRAD_ZEROS = ("positive", "before_cast", "keep_rotated", "keep")
 _LANES = 1024
 """At least this many lanes of q are drawn with each kind of values, in at most `_MOST_DRAWS`."""
 _MOST_DRAWS = 32
@@ -36,30 +36,34 @@ _MISFITS = (ValueError, TypeError, IndexError, RuntimeError)
 class Probe:
     """One call of the eager function, with its gradients if the sketch asks for any."""
 
-    tensors: dict[str, Array]
-    results: tuple[Array, ...]
-    result_grads: list[Array]
-    grads: tuple[Array, ...]
+    tensors: dict[str, Tensor]
+    results: tuple[Tensor, ...]
+    result_grads: list[Tensor]
+    grads: tuple[Tensor, ...]
 
 
-def _as_tuple(result: Any) -> tuple[Array, ...]:
+def _as_tuple(result: object) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _gradients(tensors: dict[str, Array], results: tuple[Array, ...], grads: list[Array]) -> Any:
+def _gradients(
+    tensors: dict[str, Tensor], results: tuple[Tensor, ...], grads: list[Tensor]
+) -> tuple[Tensor, ...]:
     """Those of the tracked tensors, in the order q, k, v."""
     by_role = {forms.ROLES[name]: x for name, x in tensors.items() if x.requires_grad}
     leaves = [by_role[role] for role in forms.ROTATED if role in by_role]
     tracked = [(y, g.to(y.device)) for y, g in zip(results, grads, strict=True) if y.requires_grad]
     if not leaves:
         return ()
-    return torch.autograd.grad([y for y, _ in tracked], leaves, [g for _, g in tracked])
+    return tuple(torch.autograd.grad([y for y, _ in tracked], leaves, [g for _, g in tracked]))
 
 
-def _probe(body: Any, sketch: Sketch, values: Values, rising: bool, seed: int) -> Probe:
+def _probe(
+    body: Callable[..., object], sketch: Sketch, values: Values, rising: bool, seed: int
+) -> Probe:
     generator = torch.Generator().manual_seed(seed)
     arguments = arguments_like(sketch, values, rising, generator)
-    tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     results = _as_tuple(body(**arguments))
     result_grads = []
     for y in results:
@@ -71,7 +75,7 @@ def _probe(body: Any, sketch: Sketch, values: Values, rising: bool, seed: int) -
     return Probe(tensors, results, result_grads, _gradients(tensors, results, result_grads))
 
 
-def probes_of(body: Any, sketch: Sketch) -> list[Probe]:
+def probes_of(body: Callable[..., object], sketch: Sketch) -> list[Probe]:
     """The first has ordinary values."""
     for rising in (False, True):  # a function may need q longer than its tables, or shorter
         try:
@@ -89,14 +93,14 @@ def probes_of(body: Any, sketch: Sketch) -> list[Probe]:
     return [first, *(_probe(body, sketch, v, rising, i + 1) for i, v in enumerate(draws))]
 
 
-def _equal(actual: tuple[Array, ...], expected: tuple[Array, ...]) -> bool:
+def _equal(actual: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> bool:
     return len(actual) == len(expected) and all(
         x.dtype == y.dtype and x.shape == y.shape and compare(x, y).equal
         for x, y in zip(actual, expected, strict=True)
     )
 
 
-def _strides(tensors: tuple[Array, ...]) -> list[list[int]]:
+def _strides(tensors: tuple[Tensor, ...]) -> list[list[int]]:
     return [[x.stride(i) for i in range(x.ndim) if x.shape[i] > 1] for x in tensors]
 
 
@@ -107,12 +111,12 @@ def _on_cpu(probe: Probe) -> Probe:
     return Probe(tensors, tuple(y.cpu() for y in probe.results), probe.result_grads, probe.grads)
 
 
-def _forward(plan: Plan, probe: Probe) -> tuple[Array, ...]:
+def _forward(plan: Plan, probe: Probe) -> tuple[Tensor, ...]:
     with torch.no_grad():
         return _as_tuple(plan.apply(probe.tensors, rotation.directly(plan)))
 
 
-def _backward(plan: Plan, probe: Probe) -> Any:
+def _backward(plan: Plan, probe: Probe) -> tuple[Tensor, ...]:
     rotate = rotation.through_torch(plan.text(), plan.unsqueeze_dim)
     results = _as_tuple(plan.apply(probe.tensors, rotate))
     return _gradients(probe.tensors, results, probe.result_grads)
@@ -122,13 +126,13 @@ def _geometries(form: str) -> Iterator[Plan]:
     """Every choice of which lanes and table entries meet, the commonest first."""
     both = (False, True)
     for rotated, negate_sin, has_head_axis, axis, halved, pairing, table in itertools.product(
-        ("front", "back"),
+        _core.choices["rotated"],
         both,
         both,
         (1, 2, 0),
         both,
-        ("half", "adjacent", "adjacent_to_half"),
-        ("lane", "pair", "doubled"),
+        _core.choices["pairing"],
+        _core.choices["table"],
     ):
         recipe = Recipe(pairing, "wide", table, rotated, negate_sin=negate_sin)
         yield Plan(form, axis, has_head_axis, halved, recipe)
@@ -148,14 +152,15 @@ def _variants(plan: Plan, **choices: Iterable[Any]) -> Iterator[Plan]:
 
 
 def _first(plans: Iterable[Plan], fits: Callable[[Plan], bool], otherwise: str) -> Plan:
-    for plan in filter(fits, plans):
-        return plan
-    raise StaysEager(otherwise)
+    if (plan := next(filter(fits, plans), None)) is None:
+        raise StaysEager(otherwise)
+    return plan
 
 
-def _orders(tensors: tuple[Array, ...]) -> tuple[Any, ...]:
+def _orders(tensors: tuple[Tensor, ...]) -> tuple[Order, ...]:
     """For q and k; if only one of them is there, its order stands for both."""
-    return tuple(map(order_of, (tensors * 2)[:2])) or ((), ())
+    orders = [order_of(x) for x in tensors] or [()]
+    return orders[0], orders[1] if len(orders) > 1 else orders[0]
 
 
 def _with_roundings(plan: Plan, twins: list[Probe]) -> Plan:
@@ -167,7 +172,7 @@ def _with_roundings(plan: Plan, twins: list[Probe]) -> Plan:
     if not twins[0].grads:
         return plan
     return _first(
-        _variants(plan, backward=(None, *_ROUNDINGS), grad_zeros=_GRAD_ZEROS),
+        _variants(plan, backward=(None, *_ROUNDINGS), grad_zeros=_core.choices["grad_zeros"]),
         lambda plan: all(_equal(_backward(plan, probe), probe.grads) for probe in twins),
         "no recipe has its gradient's roundings and signs of zero",
     )

@@ -1,26 +1,16 @@
 """Stands in for one of HF's RoPE functions."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lastbit._base.arrays import Array
-
-from . import discovery, forms, rotation
+from . import discovery, forms, rotation, swap
 from .rotation import Plan
 from .sketch import Outline, Sketch, sketch_of
-from .swap import (
-    SWAPS,
-    Record,
-    StaysEager,
-    Swap,
-    autocast_dtype,
-    mode_obstacle,
-    note,
-    tensor_obstacle,
-    while_tracing,
-)
+from .swap import SWAPS, Record, StaysEager, Swap, autocast_dtype, note
 
 _NAME = re.compile(r"(^|_)apply_rotary")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.complex64, torch.int32, torch.int64)
@@ -44,25 +34,25 @@ def _require_covered(outlines: list[Outline]) -> None:
             raise StaysEager("its tables need a gradient")
 
 
-def _others(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in given.items() if not isinstance(x, torch.Tensor)}
+def _others(given: dict[str, object]) -> dict[str, object]:
+    return {name: x for name, x in given.items() if not isinstance(x, Tensor)}
 
 
-def _refusal(tensors: dict[str, Array], others: dict[str, Any]) -> str:
+def _refusal(tensors: dict[str, Tensor], others: dict[str, object]) -> str:
     if not tensors or not all(x is None or isinstance(x, (int, str)) for x in others.values()):
         return _UNKNOWN_FORM
     if any(x.is_complex() and x.is_cpu for x in tensors.values()):
         return "on a CPU, torch's complex product rounds otherwise where a vector loop ends"
-    return tensor_obstacle(tensors.values())
+    return swap.tensor_obstacle(tensors.values())
 
 
-def _exact_key(given: dict[str, Any]) -> tuple[Any, ...]:
+def _exact_key(given: dict[str, Any]) -> tuple[object, ...]:
     """All that a plan depends on. It is quicker to make than a sketch, but has the sizes too."""
-    key: list[Any] = [torch.is_grad_enabled(), *given]
+    key: list[object] = [torch.is_grad_enabled(), *given]
     for kind in ("cpu", "cuda"):
         key.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
     for x in given.values():
-        if type(x) is torch.Tensor or type(x) is torch.nn.Parameter:
+        if type(x) is Tensor or type(x) is torch.nn.Parameter:
             key += x.shape, x.stride(), x.dtype, x.device, x.requires_grad
         else:
             key.append(x if isinstance(x, (int, str)) else type(x))
@@ -72,13 +62,13 @@ def _exact_key(given: dict[str, Any]) -> tuple[Any, ...]:
 class RopeSwap(Swap):
     op = "rope"
 
-    def __init__(self, function: Any, record: Record) -> None:
+    def __init__(self, function: Callable[..., object], record: Record) -> None:
         super().__init__(function, function, record)
-        self.by_shape: dict[tuple[Any, ...], tuple[Plan, forms.Rotate]] = {}
+        self.by_shape: dict[tuple[object, ...], tuple[Plan, forms.Rotate]] = {}
 
-    def call(self, given: dict[str, Any]) -> Any:
-        tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
-        if reason := self.failure or mode_obstacle():
+    def call(self, given: dict[str, object]) -> object:
+        tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+        if reason := self.failure or swap.mode_obstacle():
             note(self.token, reason)
         elif not torch.compiler.is_compiling():
             try:
@@ -99,7 +89,7 @@ class RopeSwap(Swap):
         return self.body(**given)
 
     def _learn(
-        self, key: tuple[Any, ...], given: dict[str, Any], tensors: dict[str, Array]
+        self, key: tuple[object, ...], given: dict[str, object], tensors: dict[str, Tensor]
     ) -> tuple[Plan, forms.Rotate]:
         if reason := _refusal(tensors, others := _others(given)):
             raise StaysEager(reason)
@@ -114,7 +104,7 @@ class RopeSwap(Swap):
         self.by_shape[key] = plan, rotate
         return plan, rotate
 
-    def plan_for(self, sketch: Sketch, autocast: Any) -> Plan:
+    def plan_for(self, sketch: Sketch, autocast: torch.dtype | None) -> Plan:
         outlines = [Outline(*fields) for fields in sketch[0]]
 
         def self_test() -> Plan:
@@ -127,8 +117,8 @@ class RopeSwap(Swap):
         return self.tested((sketch, autocast), self_test, outlines[0].device, autocast)
 
 
-@while_tracing
-def _traced_plan(token: str, sketch: Sketch, autocast: Any) -> tuple[Any, ...]:
+@swap.while_tracing
+def _traced_plan(token: str, sketch: Sketch, autocast: torch.dtype | None) -> tuple[Any, ...]:
     """The plan's fields and its text, or nothing."""
     try:
         plan = SWAPS[token].plan_for(sketch, autocast)

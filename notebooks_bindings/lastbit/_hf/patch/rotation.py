@@ -8,9 +8,10 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from lastbit import _core
-from lastbit._base.arrays import Array, empty_like
+from lastbit._base.arrays import empty_like
 from lastbit._ops.rope.operators import TABLES, Pair, Recipe, RopeInputs, gradients, result_dtype
 from lastbit._torch import dispatch
 from lastbit._torch.operator import Derivative, Operator
@@ -32,15 +33,15 @@ class Plan(NamedTuple):
     grad_orders: tuple[Order | None, ...] = ((), ())
     """None if a gradient is laid out like the one that it comes from."""
 
-    def apply(self, tensors: dict[str, Array], rotate: Rotate) -> Any:
+    def apply(self, tensors: dict[str, Tensor], rotate: Rotate) -> object:
         """What HF's function returns. `rotate` gets tables as `lastbit.rope` takes them."""
 
-        def trimmed(table: Array) -> Array:
+        def trimmed(table: Tensor) -> Tensor:
             if self.has_head_axis:
                 table = table.squeeze(self.unsqueeze_dim)
             return table[..., : table.shape[-1] // 2] if self.halved else table
 
-        def on_trimmed(q: Array, k: Array, cos: Array, sin: Array) -> "tuple[Array, Array]":
+        def on_trimmed(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> "tuple[Tensor, Tensor]":
             return rotate(q, k, trimmed(cos), trimmed(sin))
 
         turn = on_trimmed if self.has_head_axis or self.halved else rotate
@@ -61,7 +62,7 @@ def _plan_in(text: str) -> Plan:
     return plan._replace(recipe=Recipe(*plan.recipe))
 
 
-def _empty(x: Array | None, dtype: str | None, order: Order | None) -> Array:
+def _empty(x: Tensor | None, dtype: str | None, order: Order | None) -> Tensor:
     if x is None:
         return None
     if order is None:
@@ -102,8 +103,8 @@ def _run_back(grads: RopeInputs, text: str, q_dtype: str | None, k_dtype: str | 
 
 
 def _backward(
-    grads: tuple[Array | None, ...], inputs: RopeInputs, text: str, token: str
-) -> dict[str, Array | None]:
+    grads: tuple[Tensor | None, ...], inputs: RopeInputs, text: str, token: str
+) -> dict[str, Tensor | None]:
     if grads[0] is None:  # k's gradient goes in q's place
         plan = _plan_in(text)
         text = plan._replace(grad_orders=plan.grad_orders[::-1]).text()
@@ -129,7 +130,7 @@ def through_torch(text: str, axis: int, token: str = "") -> Rotate:
     """The same for autograd and torch.compile, from a plan's text and its `unsqueeze_dim`."""
 
     # In quotes, which torch 2.6 needs to compile a local function.
-    def rotate(q: Array, k: Array, cos: Array, sin: Array) -> "tuple[Array, Array]":
+    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> "tuple[Tensor, Tensor]":
         new_q, new_k = dispatch.call(_TURN, RopeInputs(q, k, cos, sin, None, axis), text, token)
         return new_q, None if k is None else new_k
 

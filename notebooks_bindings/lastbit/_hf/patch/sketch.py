@@ -6,26 +6,25 @@ is made of plain tuples, so that it can be a key, and a constant to torch.compil
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-
-from lastbit._base.arrays import Array
+from torch import Tensor
 
 from .forms import ROLES, ROTATED
 
 Order: TypeAlias = tuple[int, ...]
 """Axes from the outermost in memory to the innermost; none for row-major order."""
 
-Sketch: TypeAlias = tuple[tuple[tuple[Any, ...], ...], tuple[tuple[str, Any], ...]]
+Sketch: TypeAlias = tuple[tuple[tuple[Any, ...], ...], tuple[tuple[str, object], ...]]
 """The fields of an `Outline` for each tensor, and the other arguments with their names."""
 
 
 class Outline(NamedTuple):
     name: str
-    dtype: Any
-    device: Any
+    dtype: torch.dtype
+    device: torch.device
     sizes: tuple[int, ...]
     """A size that is kept, or -n for the call's nth distinct size."""
     order: Order
@@ -33,7 +32,7 @@ class Outline(NamedTuple):
     requires_grad: bool
 
 
-def order_of(x: Array) -> Order:
+def order_of(x: Tensor) -> Order:
     """Among axes of equal stride, one of size 1 is further in."""
     order: list[int] = []
     for axis in range(x.ndim - 1, -1, -1):
@@ -44,21 +43,23 @@ def order_of(x: Array) -> Order:
     return tuple(order[::-1])
 
 
-def _is_inside(x: Array, axis: int, other: int) -> object:
+def _is_inside(x: Tensor, axis: int, other: int) -> object:
     """A truth value, which may be symbolic: torch 2.6 can branch on one, but not cast it."""
     if x.stride(axis) == x.stride(other):
         return x.shape[axis] == 1 and x.shape[other] != 1
     return x.stride(axis) < x.stride(other)
 
 
-def empty_in(order: Order, shape: Sequence[int], dtype: Any, device: Any) -> Array:
+def empty_in(
+    order: Order, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """Row-major if `order` is for another number of axes."""
     if len(order) != len(shape):
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.empty_permuted(shape, order, dtype=dtype, device=device)
 
 
-def sketch_of(tensors: dict[str, Array], others: dict[str, Any]) -> Sketch:
+def sketch_of(tensors: dict[str, Tensor], others: dict[str, object]) -> Sketch:
     distinct: list[int] = []
 
     def label(size: int) -> int:
@@ -86,32 +87,38 @@ def sketch_of(tensors: dict[str, Array], others: dict[str, Any]) -> Sketch:
     return tuple(outlines), tuple(plain)
 
 
-def _ordinary(x: Array, noise: Array, limits: Any, rotated: bool) -> Array:
+def _ordinary(x: Tensor, noise: Tensor, limits: torch.finfo, rotated: bool) -> Tensor:
     return x
 
 
-def _cancelling(x: Array, noise: Array, limits: Any, rotated: bool) -> Array:
+def _cancelling(x: Tensor, noise: Tensor, limits: torch.finfo, rotated: bool) -> Tensor:
     """All of nearly one size, so that half of the sums cancel and lay their roundings bare."""
     return x.sign() * 0.7 * (1 + 3 * limits.eps * noise)
 
 
-def _zeros(x: Array, noise: Array, limits: Any, rotated: bool) -> Array:
+def _zeros(x: Tensor, noise: Tensor, limits: torch.finfo, rotated: bool) -> Tensor:
     return x * (noise < 0.4)
 
 
-def _underflowing(x: Array, noise: Array, limits: Any, rotated: bool) -> Array:
+def _underflowing(x: Tensor, noise: Tensor, limits: torch.finfo, rotated: bool) -> Tensor:
     return x * (4 * limits.smallest_normal * limits.eps if rotated else 2 ** (-24 * noise**2))
 
 
-def _overflowing(x: Array, noise: Array, limits: Any, rotated: bool) -> Array:
+def _overflowing(x: Tensor, noise: Tensor, limits: torch.finfo, rotated: bool) -> Tensor:
     return x * limits.max / 2 if rotated else x
 
 
-Values: TypeAlias = Callable[[Array, Array, Any, bool], Array]
+Values: TypeAlias = Callable[[Tensor, Tensor, torch.finfo, bool], Tensor]
 VALUES: tuple[Values, ...] = (_ordinary, _cancelling, _zeros, _underflowing, _overflowing)
 
 
-def draw(values: Values, shape: Sequence[int], dtype: Any, rotated: bool, generator: Any) -> Array:
+def draw(
+    values: Values,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    rotated: bool,
+    generator: torch.Generator,
+) -> Tensor:
     """A CPU tensor. `rotated` tells q, k and their gradients from the tables."""
     if dtype.is_complex:
         return torch.view_as_complex(draw(values, (*shape, 2), dtype.to_real(), False, generator))
@@ -122,21 +129,20 @@ def draw(values: Values, shape: Sequence[int], dtype: Any, rotated: bool, genera
     return values(x, noise, torch.finfo(dtype), rotated).to(dtype)
 
 
-def laid_out(x: Array, order: Order, device: Any) -> Array:
+def laid_out(x: Tensor, order: Order, device: torch.device) -> Tensor:
     return empty_in(order, x.shape, x.dtype, device).copy_(x)
 
 
-def arguments_like(sketch: Sketch, values: Values, rising: bool, generator: Any) -> dict[str, Any]:
+def arguments_like(
+    sketch: Sketch, values: Values, rising: bool, generator: torch.Generator
+) -> dict[str, object]:
     """A call of this kind, whose distinct sizes are 2, 3, ... or, unless `rising`, ..., 3, 2."""
     outlines = [Outline(*fields) for fields in sketch[0]]
-    count = -min(size for outline in outlines for size in (0, *outline.sizes))
-
-    def small(sizes: Sequence[int]) -> Iterator[int]:
-        return (size if size > 0 else 1 - size if rising else count + 2 + size for size in sizes)
-
+    labels = sorted({size for outline in outlines for size in outline.sizes if size < 0})
+    small = {label: size for size, label in enumerate(labels[::-1] if rising else labels, 2)}
     arguments = dict(sketch[1])
     for name, dtype, device, sizes, order, broadcast, requires_grad in outlines:
-        shape = list(small(sizes))
+        shape = [small.get(size, size) for size in sizes]
         stored = [1 if shared else size for size, shared in zip(shape, broadcast, strict=True)]
         x = laid_out(draw(values, stored, dtype, ROLES[name] in ROTATED, generator), order, device)
         arguments[name] = x.expand(shape).requires_grad_(requires_grad)

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from lastbit._base.arrays import Array
 from lastbit._base.eager import body_of
 from lastbit._torch import state
 
 Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # An operator takes only plain values, so a compiled graph knows its swap by a token.
 SWAPS: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
@@ -49,13 +49,13 @@ class Record:
             self.warned.add(message)
 
 
-def title_of(function: Any) -> str:
+def title_of(function: object) -> str:
     """Such as "llama.apply_rotary_pos_emb"."""
     module = str(getattr(function, "__module__", "")).rpartition(".")[2].removeprefix("modeling_")
     return f"{module}.{getattr(function, '__qualname__', type(function).__name__)}"
 
 
-def autocast_dtype(x: Array) -> Any:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
     kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
@@ -82,10 +82,10 @@ def mode_obstacle() -> str:
     return ""
 
 
-def tensor_obstacle(tensors: Iterable[Array]) -> str:
+def tensor_obstacle(tensors: Iterable[Tensor]) -> str:
     """Why no kernel can be handed these tensors' memory; empty if one can."""
     for x in tensors:
-        if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+        if type(x) is not Tensor and type(x) is not torch.nn.Parameter:
             return "an argument is of a subclass of Tensor"
         if not (x.is_cuda or x.is_cpu):
             return "an argument is on neither a CPU nor a CUDA device"
@@ -94,7 +94,9 @@ def tensor_obstacle(tensors: Iterable[Array]) -> str:
     return ""
 
 
-def _isolated(test: Callable[[], Result], device: Any, autocast: Any) -> Result:
+def _isolated(
+    test: Callable[[], Result], device: torch.device, autocast: torch.dtype | None
+) -> Result:
     """Runs `test` in a new thread, which has none of the caller's modes.
 
     The caller may be under inference mode, a checkpoint's hooks or a compiler's fake tensors. It
@@ -118,7 +120,7 @@ class Swap:
 
     op: str
 
-    def __init__(self, function: Any, current: Any, record: Record) -> None:
+    def __init__(self, function: object, current: Callable[..., object], record: Record) -> None:
         self.body = body_of(function)
         self.current = current
         self.record = record
@@ -135,7 +137,7 @@ class Swap:
         self.token = str(next(_numbers))
         SWAPS[self.token] = self
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, *args: object, **keywords: object) -> object:
         if self.retired or len(args) > len(self.parameters):
             return self.current(*args, **keywords)
         # Old releases of torch compile neither `|` of dicts nor `zip` of unequal lengths.
@@ -149,7 +151,11 @@ class Swap:
         self.retired = True
 
     def tested(
-        self, kind: Hashable, test: Callable[[], Result], device: Any, autocast: Any
+        self,
+        kind: Hashable,
+        test: Callable[[], Result],
+        device: torch.device,
+        autocast: torch.dtype | None,
     ) -> Result:
         """The result of `test`, which runs once for each kind of call, or its StaysEager."""
         if kind not in self.verdicts:
@@ -164,7 +170,7 @@ class Swap:
             raise StaysEager(*verdict.args)
         return verdict
 
-    def launch(self, kernel: Callable[..., Result], *args: Any, count: bool = True) -> Result:
+    def launch(self, kernel: Callable[..., Result], *args: object, count: bool = True) -> Result:
         try:
             result = kernel(*args)
         except torch.OutOfMemoryError:

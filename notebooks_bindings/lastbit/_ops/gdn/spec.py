@@ -142,6 +142,7 @@ def _with_flas_bits(inputs: Keywords, sequences: int = 1) -> Contenders:
     if sequences > 1:
         offsets = [tokens * n**2 // sequences**2 for n in range(sequences + 1)]
         inputs = inputs | {"cu_seqlens": peer("torch", "tensor")(offsets, device="cuda")}
+    rule: Callable[..., object]
     if tokens == 1:
         rule, peers = call.recurrent_gated_delta_rule, _decode_peers(inputs)
     else:

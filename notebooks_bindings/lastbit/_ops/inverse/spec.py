@@ -3,7 +3,7 @@
 from functools import partial
 from random import Random
 
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Tensor
 from lastbit._base.timing import Call
 from lastbit._ops.spec import (
     Benchmark,
@@ -21,7 +21,7 @@ from . import cases, oracle
 from .call import INVERT, tri_inverse
 
 
-def _solve(l: Array, **options: bool) -> Call:
+def _solve(l: Tensor, **options: bool) -> Call:
     """`solve_triangular(I + L, I)`, in FP32 as HF solves, with I + L made beforehand."""
     import torch
 
@@ -31,8 +31,8 @@ def _solve(l: Array, **options: bool) -> Call:
     return partial(solve, system, identity.expand_as(system), upper=False, **options)
 
 
-def eager_inverse(l: Array) -> Array:
-    inverse: Array = _solve(l)()
+def eager_inverse(l: Tensor) -> Tensor:
+    inverse: Tensor = _solve(l)()
     return inverse.to(l.dtype)
 
 

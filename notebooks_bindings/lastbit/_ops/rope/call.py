@@ -3,7 +3,7 @@
 from typing import Any
 
 from lastbit import _core
-from lastbit._base.arrays import Array, DTypeLike, dtype_name, indices
+from lastbit._base.arrays import Array, DTypeLike, Tensor, dtype_name, indices
 from lastbit._torch import dispatch, state
 
 from .operators import ROTATE, ROTATE_BACK, ROTATED, Recipe, RopeInputs, require_rows
@@ -73,7 +73,9 @@ def rope(
 
 
 def _rotate_in_place(inputs: RopeInputs, recipe: Recipe, check_positions: bool) -> None:
-    given = {"q": inputs.q} if inputs.k is None else {"q": inputs.q, "k": inputs.k}
+    given: dict[str, Tensor] = (
+        {"q": inputs.q} if inputs.k is None else {"q": inputs.q, "k": inputs.k}
+    )
     observed = not state.unobserved(inputs)
     if observed and state.needs_operator(inputs.q):
         new_q, new_k = dispatch.call(ROTATE, inputs, recipe, check_positions)

@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
     grad_zeros: str = "positive"
 
 
-def require_rows(positions: Array, cos: Array) -> None:
+def require_rows(positions: Array | None, cos: Array) -> None:
     """The CPU always checks for itself, and malformed arguments are left to the same checks."""
     if is_tensor(positions) and positions.is_cuda and getattr(cos, "ndim", 0) == 2:
         outside = positions[(positions < 0) | (positions >= len(cos))]

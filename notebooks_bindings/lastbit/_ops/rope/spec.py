@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from lastbit._base import eager
-from lastbit._base.arrays import Array, dtype_name, is_tensor
+from lastbit._base.arrays import Array, Tensor, dtype_name, is_tensor
 from lastbit._base.timing import Call
 from lastbit._ops.spec import (
     DTYPES,
@@ -43,7 +43,7 @@ def _our_gradients(q: Array, k: Array, cos: Array, sin: Array, unsqueeze_dim: in
     return rope_backward(grad_q, grad_k, cos, sin, unsqueeze_dim, dtype=q.dtype)
 
 
-def _eager_gradients(q: Array, k: Array, cos: Array, sin: Array, unsqueeze_dim: int) -> Pair:
+def _eager_gradients(q: Tensor, k: Tensor, cos: Array, sin: Array, unsqueeze_dim: int) -> Pair:
     leaves = [x.detach().requires_grad_() for x in (q, k)]
     results = eager_rope(leaves[0], leaves[1], cos, sin, unsqueeze_dim)
     grad_q, grad_k = peer("torch.autograd", "grad")(results, leaves, _upstream(q, k, cos))

@@ -1,5 +1,6 @@
 """RoPE's cos and sin tables, with the FP32 arithmetic of HF's rotary embeddings on a Hopper GPU."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ def rope_frequencies(
     return _core.rope_frequencies(read_rope_config(config, layer_type, seq_len))
 
 
-def positions_of(position_ids: Any) -> Array:
+def positions_of(position_ids: Array | Sequence[object]) -> Array:
     positions = indices(None, position_ids, "position_ids")
     if not is_tensor(positions) and not isinstance(positions, np.ndarray):
         raise TypeError(

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
+from lastbit import _core
 from lastbit._base.arrays import Array, is_tensor
 from lastbit._base.profiles import warn
 
@@ -12,7 +13,7 @@ from .families import UNKNOWN, newest_is_installed
 from .guesses import guesses
 from .hf_config import ConfigLike, TextModel, count, mentions, number, text_model, without_nulls
 
-_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+_TYPES = _core.choices["rope_type"]
 _OLD_TYPES = {"mrope": "default", "su": "longrope"}
 _OLD_KEYS = {
     "rotary_emb_base": "rope_theta",
@@ -165,8 +166,8 @@ def _layer_overrides(model: TextModel, layer_type: str | None) -> dict[str, Any]
     fields = model.fields
     by_index = without_nulls("per_layer_config", fields.get("per_layer_config", {}))
     if by_index and layer_type in _list("layer_types", fields.get("layer_types", [])):
-        layer = str(list(fields["layer_types"]).index(layer_type))
-        found = [own for key, own in by_index.items() if (str(key).lstrip("0") or "0") == layer]
+        layer = str(list(fields["layer_types"]).index(layer_type)).zfill(9)  # keys may be "05"
+        found = [own for key, own in by_index.items() if str(key).zfill(9) == layer]
         return without_nulls("per_layer_config", found[0]) if found else {}
     if model.model_type in _WIDE_GLOBAL_HEADS and layer_type == "full_attention":
         size = fields.get("global_head_dim", None if "per_layer_config" in fields else 512)
@@ -354,7 +355,7 @@ def _by_layer(parameters: dict[str, Any]) -> bool:
     return any(isinstance(value, Mapping) for value in parameters.values())
 
 
-def _list(name: str, value: Any) -> list[Any]:
+def _list(name: str, value: object) -> list[Any]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name}: got {value!r:.80}, wanted a list")
     return list(value)

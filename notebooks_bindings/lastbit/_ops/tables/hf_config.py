@@ -4,13 +4,18 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from .families import Family, family_of
 
-ConfigLike: TypeAlias = Any
+
+class HfConfig(Protocol):
+    model_type: str
+
+
+ConfigLike: TypeAlias = HfConfig | Mapping[str, Any] | str | os.PathLike[str]
 """An HF config object, a dict, or the path of a config.json or of its folder."""
 
 MAX_FILE_BYTES = 16 << 20
@@ -39,7 +44,7 @@ def text_model(config: ConfigLike) -> TextModel:
     return TextModel(model_type, family_of(model_type), fields)
 
 
-def without_nulls(name: str, fields: Any) -> dict[str, Any]:
+def without_nulls(name: str, fields: object) -> dict[str, Any]:
     """A null stands for a key's default, except in the keys of `_NULL_MATTERS`."""
     if not isinstance(fields, Mapping):
         raise TypeError(f"{name}: got {fields!r:.80}, wanted a dict")
@@ -54,7 +59,7 @@ def mentions(fields: Mapping[str, Any], key: str) -> bool:
     return key in fields or (key == "alpha" and "'alpha'" in str(parameters))
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: object) -> float:
     if value is None:
         raise ValueError(f"{name}: got nothing or null in the config, wanted a number")
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
@@ -64,11 +69,11 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
+def count(name: str, value: object, least: int = 1) -> int:
     """JSON writers differ on whether 4096 is 4096.0."""
-    if not number(name, value).is_integer() or value < least:
+    if not (found := number(name, value)).is_integer() or found < least:
         raise ValueError(f"{name}: got {value!r}, wanted a whole number of at least {least}")
-    return int(value)
+    return int(found)
 
 
 def _model_type(fields: Mapping[str, Any], outer: str | None) -> str | None:
@@ -79,7 +84,7 @@ def _model_type(fields: Mapping[str, Any], outer: str | None) -> str | None:
     return family_of(name).text or name
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> dict[str, Any]:
     path = path.expanduser()
     if path.is_dir():
         path /= "config.json"
