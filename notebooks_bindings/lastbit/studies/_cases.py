@@ -3,7 +3,7 @@
 import math
 import os
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeAlias
@@ -43,14 +43,14 @@ def naming(name: object) -> Iterator[None]:
 
 
 def _opened(cases: Cases, ops: tuple[str, ...], progress: Progress) -> Iterator[tuple[Row, Inputs]]:
-    """Each case's number and name, and its inputs. It is of the first op, unless it says."""
+    """Each case's number and name, and its inputs. A dict without `l` is of the last op."""
     if isinstance(cases, str) or not isinstance(cases, Sequence) or not cases:
         raise TypeError(f"cases: got {cases!r:.80}, wanted a list of cases or of their paths")
     for index, case in enumerate(steps(cases, progress, f"your {ops[0]} cases"), 1):
         name = f"case {index}"
         if isinstance(case, str | os.PathLike):
             name, case = os.path.basename(case), load(case)
-        op = ops[0]
+        op = ops[0] if isinstance(case, Mapping) and "l" in case else ops[-1]
         if isinstance(case, Case):
             name, op = case.label or name, case.op if case.op in ops else op
         with naming(name):
@@ -78,7 +78,7 @@ def _count(cases: Cases, kind: str) -> str:
 
 
 def _unjudged(count: int) -> str:
-    note = f" {count:,} stretches were not judged, as HF eager's result is not finite."
+    note = f"\n{count:,} stretches were not judged, as HF eager's result is not finite."
     return note if count else ""
 
 
@@ -120,7 +120,7 @@ def rope_cases(cases: Cases, *, kernel: Kernel = None, progress: Progress = True
     )
     return Study(
         "Your cases: RoPE",
-        " ".join([*map(_safety.in_words, answers), bits]) + _unjudged(unjudged),
+        "\n".join([*map(_safety.in_words, answers), bits]) + _unjudged(unjudged),
         "HF eager is lastbit.rope with the case's recipe. The misrounded share is against the "
         f"oracle, rounded once, and the differing share is against HF eager. {_safety.MEANING}",
         _settings(cases),
@@ -200,8 +200,8 @@ def _answers(rows: list[Row], named: dict[str, Plan], asked: tuple[Plan, ...]) -
         explained = any(x.items() < plan.items() for x in failing.values())
         if plan in asked or (row["safe"] is False and not explained):
             fails_in = _plans.first_holding(plan, failing) if row["safe"] else None
-            answers.append(row | {"fails_in": fails_in})
-    return sorted(answers, key=lambda row: (row["safe"] is True, not row["fails_in"]))
+            answers.append(row | {"safe": row["safe"] and not fails_in, "fails_in": fails_in})
+    return sorted(answers, key=lambda row: (row["safe"] is True, bool(row["fails_in"])))
 
 
 def gdn_cases(
@@ -214,8 +214,9 @@ def gdn_cases(
             BF16 operands and repeated squaring are tried.
     """
     named = _plans.named(_plans.together(plans)) if plans or kernel else _map.PLANS
-    rows, heads, unjudged = [], [], 0
+    rows, heads, origins, unjudged = [], [], [], 0
     for origin, whole in _opened(cases, ("gated_delta_rule",), progress):
+        origins.append(origin)
         nearest: dict[tuple[str, int], Row] = {}
         with naming(origin["case"]):
             for index, inputs in _plans.sequences(whole):
@@ -233,12 +234,12 @@ def gdn_cases(
     words = [f"Every token of {_count(cases, 'GDN')} was run.", *map(_safety.in_words, answers)]
     return Study(
         "Your cases: GDN",
-        " ".join(words) + _unjudged(unjudged),
+        "\n".join(words) + _unjudged(unjudged),
         f"{_safety.MEANING} A head's final state counts as one more stretch. A kernel's output "
         "includes its cast to the inputs' dtype, and the plans' outputs do not. A head's "
         "similarity is the mean cosine between two keys of a case's first sequence.",
         _settings(cases) | {"plans": list(map(dict, named.values()))},
-        {"answers": answers, "by head": rows, "heads": heads},
+        {"answers": answers, "cases": origins, "by head": rows, "heads": heads},
         {"Worst error of each case and head; a cross is over the limit": partial(_draw_heads, rows)}
         if rows
         else {},
@@ -263,7 +264,8 @@ def _draw_heads(rows: list[Row]) -> Figure:
         x, y = _plot.column(unsafe, "head"), _plot.column(unsafe, "number")
         axes.scatter(x, y, size, "#D55E00", marker="x")
         axes.locator_params(integer=True, min_n_ticks=1)
-        axes.set(xlabel="head", ylabel="case (its number in the table)" if count > 9 else "case")
+        axes.set_ylim(count + 0.5, 0.5)
+        axes.set(xlabel="head", ylabel="case number")
         axes.set_title(textwrap.fill(plan, 36), size=10)
     for axes in panels[len(plans) :]:
         axes.remove()
@@ -315,7 +317,7 @@ def inverse_cases(cases: Cases, *, kernel: Kernel = None, progress: Progress = T
         finding += f". That is a sample: the {MATRICES} of largest norm in each GDN case"
     return Study(
         "Your cases: the inverse",
-        " ".join([*map(_safety.in_words, answers), finding + "."]),
+        "\n".join([*map(_safety.in_words, answers), finding + "."]),
         f"The matrices are those of your inverse cases and, of each GDN case, up to {MATRICES} "
         f"from all its heads and chunks of {CHUNK}. A point is the matrix of one case that a "
         "method inverts worst. A kernel is safe if it is inside the bound for forward "

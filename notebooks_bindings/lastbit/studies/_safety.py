@@ -84,7 +84,8 @@ def in_words(row: Row) -> str:
         return f"{subject} cannot be judged, as no true value is finite."
     if row.get("fails_in"):
         return f"{subject} is safe alone, but not within the plan {row['fails_in']}."
-    place = [row["case"], f"head {row['head']}" if "head" in row else f"matrix {row['matrix']}"]
+    case = " ".join(row["case"].splitlines())  # a label must not start a finding of its own
+    place = [case, f"head {row['head']}" if "head" in row else f"matrix {row['matrix']}"]
     if row.get("sequence"):
         place.insert(1, f"sequence {row['sequence']}")
     if row.get("part") == "final state":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from html import escape
 
-import matplotlib
+import matplotlib.style
 from matplotlib.figure import Figure
 
 from lastbit._base.tabular import Row, as_html, as_text
@@ -22,7 +22,7 @@ class Study:
 
     title: str
     finding: str
-    """A sentence or a few, computed from the tables."""
+    """A sentence, or a few on lines of their own, computed from the tables."""
     method: str
     settings: Row
     """The seed, and what else decides the inputs."""
@@ -35,17 +35,20 @@ class Study:
         return {caption: draw() for caption, draw in self._plots.items()}
 
     def __repr__(self) -> str:
-        parts = [self.title, textwrap.fill(self.finding, 100)]
+        parts = [self.title, "\n".join(textwrap.fill(x, 100) for x in self.finding.split("\n"))]
         for name, rows in self.tables.items():
             short = len(rows) <= 3 * OPEN_ROWS
             parts.append(as_text(rows) if short else f"tables[{name!r}] has {len(rows):,} rows.")
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
+        with matplotlib.style.context("default"):  # the host's may need LaTeX, or hide a label
+            figures = [_figure(caption, figure) for caption, figure in self.figures().items()]
+        finding = f"<strong>{escape(self.finding)}</strong>"
         parts = [
             f"<h2>{escape(self.title)}</h2>",
-            f'<p class="finding"><strong>{escape(self.finding)}</strong></p>',
-            *(_figure(caption, figure) for caption, figure in self.figures().items()),
+            f'<p class="finding" style="white-space:pre-line">{finding}</p>',
+            *figures,
             f'<p class="method">{escape(self.method)}</p>',
             *(_table(*table, i == 0) for i, table in enumerate(self.tables.items())),
         ]

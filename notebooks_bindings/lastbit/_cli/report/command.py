@@ -56,8 +56,10 @@ def _prepare(directory: Path, names: tuple[str, ...]) -> None:
 
 
 def _show(finding: str) -> None:
-    printable = "".join(c if c.isprintable() else "?" for c in finding)
-    print(textwrap.fill(printable, 100, break_on_hyphens=False), end="\n\n", flush=True)
+    for line in finding.split("\n"):
+        printable = "".join(c if c.isprintable() else "?" for c in line)
+        print(textwrap.fill(printable, 100, break_on_hyphens=False))
+    print(flush=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -100,6 +102,6 @@ def run(arguments: argparse.Namespace) -> int:
     for part in left_out:
         print(f"Left out: {part}")
     if "answer" in found:
-        _show(f"The answer: {found['answer'].finding}")
+        _show(f"The answer:\n{found['answer'].finding}")
     print("Wrote", " and ".join(str(arguments.out / name) for name in document.FILES))
     return 0

@@ -48,8 +48,13 @@ class Report:
 
 
 def as_html(report: Report) -> str:
+    def summary(study: Study) -> str:
+        """What the answer above has said already is left out."""
+        said = report.sections["answer"].finding if "answer" in report.sections else ""
+        return " ".join(line for line in study.finding.split("\n") if line not in said)
+
     contents = "\n".join(
-        f'<li><a href="#{key}">{escape(study.title)}</a>. {escape(study.finding)}</li>'
+        f'<li><a href="#{key}">{escape(study.title)}</a>. {escape(summary(study))}</li>'
         for key, study in report.sections.items()
         if key != "answer"
     )

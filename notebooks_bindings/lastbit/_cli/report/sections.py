@@ -84,7 +84,7 @@ def answer(done: Mapping[str, Study], asked: Request) -> dict[str, Study]:
     rows = [row for study in done.values() for row in study.tables.get("answers", ())]
     if not rows:
         return {}
-    doubtful = [row for row in rows if not row["safe"] or row.get("fails_in")]
+    doubtful = [row for row in rows if not row["safe"]]
     safe = [row["subject"] for row in rows if row not in doubtful]
     words = [_safety.in_words(row) for row in doubtful]
     if safe:
@@ -93,7 +93,7 @@ def answer(done: Mapping[str, Study], asked: Request) -> dict[str, Study]:
         words.append("Generated inputs stand in where you gave no cases.")
     if asked.skipped:
         words.append(f"Files that were skipped: {len(asked.skipped):,}.")
-    return {"answer": Study("The answer", " ".join(words), _safety.MEANING, {}, {"answers": rows})}
+    return {"answer": Study("The answer", "\n".join(words), _safety.MEANING, {}, {"answers": rows})}
 
 
 def _map_with_heads(done: Mapping[str, Study], asked: Request) -> Study:
