@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <chrono>
 #include <cstdlib>
 #include <exception>
 #include <future>
+#include <new>
 #include <string>
+#include <system_error>
 #include <thread>
 #include <vector>
+
+#include "lastbit/float_environment.hpp"
 
 #ifdef __linux__
 #include <sched.h>
@@ -20,6 +23,7 @@ namespace {
 
 constexpr double range_cost = 1e5;  // ns of work that is worth handing to a thread
 constexpr auto report_interval = std::chrono::milliseconds(100);
+constexpr double whole_job = 0x1p60;
 constexpr int max_threads = 1024;
 
 int available_cores() {
@@ -45,20 +49,6 @@ int thread_limit(const Context& context) {
   return static_cast<int>(count);
 }
 
-class DefaultFloatEnvironment {
- public:
-  DefaultFloatEnvironment() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
-  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
-  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
-
- private:
-  std::fenv_t saved_{};
-};
-
 /// Unwinds a task after another thread has failed.
 struct Stopped : std::exception {};
 
@@ -66,7 +56,7 @@ struct Job {
   const Context& context;
   std::int64_t count;
   std::atomic<std::int64_t> next{0};
-  std::atomic<double> done{0};
+  std::atomic<std::int64_t> done{0};  ///< in parts of `whole_job`
   std::atomic<bool> stopped{false};
 };
 
@@ -76,10 +66,13 @@ class Worker final : public Ticker {
 
   void advance(double tasks) override {
     counted_ += tasks;
-    const double done = job_.done.fetch_add(tasks, std::memory_order_relaxed) + tasks;
+    const auto parts =
+        static_cast<std::int64_t>(tasks / static_cast<double>(job_.count) * whole_job);
+    const std::int64_t done = job_.done.fetch_add(parts, std::memory_order_relaxed) + parts;
     if (job_.stopped.load(std::memory_order_relaxed)) throw Stopped();
     if (!reports_ || std::chrono::steady_clock::now() < next_report_) return;
-    job_.context.progress(std::min(1.0, done / static_cast<double>(job_.count)));
+    const DefaultFloatEnvironment environment;  // undoes whatever the callback sets
+    job_.context.progress(std::min(1.0, static_cast<double>(done) / whole_job));
     next_report_ = std::chrono::steady_clock::now() + report_interval;
   }
 
@@ -123,10 +116,17 @@ void parallel_for(std::int64_t count, double cost, const Context& context,
 
   Job job{context, count};
   std::vector<std::future<std::exception_ptr>> helpers;
-  for (std::int64_t i = 1; i < threads; ++i) {
-    helpers.push_back(
-        std::async(std::launch::async, [&] { return Worker(job, false).run(grain, body, [] {}); }));
+  helpers.reserve(threads - 1);
+  try {
+    while (std::ssize(helpers) < threads - 1) {
+      helpers.push_back(std::async(std::launch::async,
+                                   [&] { return Worker(job, false).run(grain, body, [] {}); }));
+    }
+    // NOLINTBEGIN(bugprone-empty-catch): the threads that did start share the work
+  } catch (const std::system_error&) {
+  } catch (const std::bad_alloc&) {
   }
+  // NOLINTEND(bugprone-empty-catch)
   Worker caller(job, true);
   std::exception_ptr failure = caller.run(grain, body, [&] {
     for (const auto& helper : helpers) {

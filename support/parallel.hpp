@@ -20,7 +20,8 @@ class Ticker {
 
 /// Runs `body` over ranges that partition [0, count), under the default floating-point environment
 /// (the caller's flush-to-zero or rounding mode has no effect). `cost` is a rough guess at one
-/// task's nanoseconds, which keeps small jobs on one thread. The first exception is rethrown.
+/// task's nanoseconds, which keeps small jobs on one thread. If the system refuses a thread, fewer
+/// do the work. The first exception is rethrown.
 void parallel_for(
     std::int64_t count, double cost, const Context& context,
     const std::function<void(std::int64_t begin, std::int64_t end, Ticker& ticker)>& body);

@@ -35,6 +35,9 @@ struct Context {
   /// Called on the calling thread, about ten times a second, with the share of long CPU work that
   /// is done. An exception thrown from it stops the work and reaches the caller.
   std::function<void(double done)> progress{};
+  /// A CPU op that fails or is stopped puts back what its outputs held, from a copy. Set this to
+  /// save that copy where their contents do not matter. Arrays updated in place are still put back.
+  bool disposable_outputs = false;
 };
 
 /// Whether a call lies inside its profile's envelope.

@@ -27,7 +27,9 @@ struct ConvOutputs {
   View state{};  ///< optional: the last L inputs, x included; may be the input state itself
 };
 
-/// With a bias eager's bits are not promised.
+/// What `causal_conv1d` would return for valid inputs. With a bias eager's bits are not promised.
+[[nodiscard]] Parity conv_parity(const ConvInputs& inputs);
+
 Parity causal_conv1d(const ConvInputs& inputs, const ConvOutputs& outputs,
                      const Context& context = {});
 

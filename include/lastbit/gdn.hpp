@@ -77,6 +77,10 @@ Parity recurrent_gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& out
 Parity gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
                         const GdnOptions& options = {}, const Context& context = {});
 
+/// What `gated_delta_rule` would return for these inputs, without running it.
+[[nodiscard]] Parity gated_delta_rule_parity(const GdnInputs& inputs,
+                                             const GdnOptions& options = {});
+
 namespace oracle {
 
 /// Token by token. Of the options it takes `l2norm` and `scale`; it takes no state pool.

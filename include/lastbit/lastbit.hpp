@@ -4,6 +4,7 @@
 #include "lastbit/compare.hpp"
 #include "lastbit/context.hpp"
 #include "lastbit/conv.hpp"
+#include "lastbit/float_environment.hpp"
 #include "lastbit/gdn.hpp"
 #include "lastbit/names.hpp"
 #include "lastbit/oracle.hpp"

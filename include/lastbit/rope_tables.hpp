@@ -104,7 +104,7 @@ namespace oracle {
 
 /// Returns A, rounded to double.
 double rope_frequencies(const RopeConfig& config, const View& inv_freq,
-                        const Request<View>& request = {});
+                        const Request<View>& request = {}, const Context& context = {});
 
 void rope_tables(const RopeConfig& config, const RopeAngles& angles, const RopeTables& tables,
                  TableForm form = TableForm::half, const Request<RopeTables>& request = {},

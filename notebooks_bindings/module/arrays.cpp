@@ -7,8 +7,10 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <memory>
 #include <optional>
+#include <thread>
 
 namespace lastbit::python {
 namespace {
@@ -191,6 +193,49 @@ Array adopt(py::object array) {
   return {std::move(array), view};
 }
 
+/// Once the interpreter is exiting, Python before 3.14 ends a daemon thread that asks for the GIL,
+/// by unwinding its stack. That aborts the process at the first destructor, so this holds such a
+/// thread until the process ends, as later Pythons do. Returns any other exception of `work`.
+template <class Work>
+std::exception_ptr parked_at_exit(const Work& work) noexcept {
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception&) {
+    return std::current_exception();
+  } catch (...) {
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+}
+
+/// Gives up the GIL for its lifetime.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  ~WithoutGil() { take_gil(); }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  /// Runs signal handlers, and then `progress(done)` unless that is null or None.
+  void report(py::handle progress, double done) {
+    take_gil();
+    const std::exception_ptr failure = parked_at_exit([&] {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (progress && !progress.is_none())
+        checked(PyObject_CallFunction(progress.ptr(), "d", done));
+    });
+    thread_ = PyEval_SaveThread();
+    if (failure) std::rethrow_exception(failure);
+  }
+
+ private:
+  void take_gil() {
+    parked_at_exit([&] { PyEval_RestoreThread(thread_); });
+  }
+
+  PyThreadState* thread_ = PyEval_SaveThread();
+};
+
 }  // namespace
 
 std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
@@ -257,7 +302,7 @@ Array empty_like(py::handle like, const View& view, DType dtype) {
 
 void run_on(int device, py::handle like, py::handle progress,
             const std::function<void(const Context&)>& op) {
-  Context context;
+  Context context{.disposable_outputs = true};  // Python never sees the results of a failed call
   if (const Torch* torch = torch_of(like); torch != nullptr && device != cpu_device) {
     // Scratch memory comes from torch's allocator, which keeps it for the work on this stream.
     py::object scratch;
@@ -269,12 +314,8 @@ void run_on(int device, py::handle like, py::handle progress,
     op(context);
     return;
   }
-  context.progress = [progress](double done) {
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (progress && !progress.is_none()) progress(done);
-  };
-  const py::gil_scoped_release unlocked;
+  WithoutGil unlocked;
+  context.progress = [&](double done) { unlocked.report(progress, done); };
   op(context);
 }
 

@@ -28,6 +28,8 @@ py::tuple convolve(Record inputs) {
 
 void bind_conv(py::module_& module) {
   module.def("causal_conv1d", &convolve);
+  module.def("conv_parity_gap",
+             [](Record inputs) { return conv_parity(conv_inputs_of(inputs)).gap; });
   module.def("oracle_causal_conv1d", [](Record inputs, Record settings) {
     const ConvInputs in = conv_inputs_of(inputs);
     return single_result(inputs["x"], shape_of(in.x), settings,

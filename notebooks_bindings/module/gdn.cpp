@@ -37,6 +37,14 @@ py::tuple run_gdn(Record inputs, Record option_fields, py::handle output_final_s
   return py::make_tuple(out.object, state.object, parity.gap);
 }
 
+/// Without a rule, as `gated_delta_rule` picks.
+std::string_view gdn_gap(py::handle rule, Record inputs, Record option_fields) {
+  const GdnInputs in = gdn_inputs_of(inputs);
+  const GdnOptions options = gdn_options_of(option_fields);
+  if (rule.is_none()) return gated_delta_rule_parity(in, options).gap;
+  return gdn_parity(enum_of<Rule>(rule, "rule"), in, options).gap;
+}
+
 py::tuple gdn_oracle(Record inputs, Record option_fields, py::handle output_final_state,
                      Record settings) {
   const GdnInputs in = gdn_inputs_of(inputs);
@@ -177,10 +185,7 @@ void bind_gdn(py::module_& module) {
   module.def("chunk_gated_delta_rule", &run_gdn<chunk_gated_delta_rule>);
   module.def("recurrent_gated_delta_rule", &run_gdn<recurrent_gated_delta_rule>);
   module.def("gated_delta_rule", &run_gdn<gated_delta_rule>);
-  module.def("gdn_parity_gap", [](py::handle rule, Record inputs, Record options) {
-    return gdn_parity(enum_of<Rule>(rule, "rule"), gdn_inputs_of(inputs), gdn_options_of(options))
-        .gap;
-  });
+  module.def("gdn_parity_gap", &gdn_gap);
   module.def("oracle_gated_delta_rule", &gdn_oracle);
   module.def("oracle_gated_delta_rule_backward", &gdn_gradients);
   module.def("oracle_gated_delta_rule_stages", &gdn_stages);

@@ -98,7 +98,8 @@ py::tuple frequencies_oracle(Record source, Record settings) {
   View out;
   oracle::Request<View> request{results.precision()};
   results.add(out, request.errors, std::array{rope_table_entries(config, TableForm::pair)});
-  return results.run([&](const Context&) { oracle::rope_frequencies(config, out, request); });
+  return results.run(
+      [&](const Context& context) { oracle::rope_frequencies(config, out, request, context); });
 }
 
 py::tuple rotation_oracle(Record source, Record inputs, Record recipe_fields, Record settings) {

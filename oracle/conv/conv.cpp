@@ -6,19 +6,24 @@ namespace lastbit::oracle {
 namespace {
 
 template <class S>
-S convolve(const ConvInputs& in, Index b, Index c, Index t) {
-  using std::exp;
+void convolve(const ConvInputs& in, Index b, Index c, Index t, const Sink::Row& out) {
+  using std::abs, std::exp;
   const Index width = in.weight.shape[1];
   S sum = in.bias.given() ? read(in.bias, in.bias.offset(c)) : 0.0;
+  S largest = abs(sum);
   for (Index j = 0; j < width; ++j) {
     const Index source = t - (width - 1) + j;
     if (source < 0 && !in.state.given()) continue;
     const double x = source >= 0
                          ? read(in.x, in.x.offset(b, c, source))
                          : read(in.state, in.state.offset(b, c, in.state.shape[2] + source));
-    sum += S(read(in.weight, in.weight.offset(c, j))) * S(x);
+    const S term = S(read(in.weight, in.weight.offset(c, j))) * S(x);
+    sum += term;
+    largest = std::max(largest, abs(term));
   }
-  return in.silu ? S(sum / (1 + exp(-sum))) : sum;
+  // The additions can lose 3 bits, and SiLU 7 more before its result underflows in FP32.
+  constexpr int lost_bits = 10;
+  out.put(t, in.silu ? S(sum / (1 + exp(-sum))) : sum, cancelled_bits(sum, largest) + lost_bits);
 }
 
 }  // namespace
@@ -28,11 +33,13 @@ void evaluate_conv(const ConvInputs& in, const Target& out, int precision, const
   const Index tokens = in.x.shape[2];
   Sink sink(out);
   evaluate(precision, {&sink}, [&]<class S>(const S&) {
-    const double cost = 100 * step_cost<S> * static_cast<double>(tokens);
-    parallel_for(in.x.shape[0] * channels, cost, context, [&](Index begin, Index end, Ticker&) {
-      for (Index row = begin; row < end; ++row) {
-        sink.row(row).put_all(
-            [&](Index t) { return convolve<S>(in, row / channels, row % channels, t); });
+    parallel_for(in.x.size(), 100 * step_cost<S>, context, [&](Index begin, Index end, Ticker&) {
+      for (Index row = begin / tokens; row * tokens < end; ++row) {
+        const Sink::Row results = sink.row(row);
+        const Index stop = std::min(tokens, end - row * tokens);
+        for (Index t = std::max<Index>(begin - row * tokens, 0); t < stop; ++t) {
+          if (results.needs(t)) convolve<S>(in, row / channels, row % channels, t, results);
+        }
       }
     });
   });

@@ -65,6 +65,7 @@ class KeyHeadPass {
     const GdnSizes& sizes = problem_.sizes;
     const Index group = sizes.value_heads / sizes.key_heads;
     const GdnHead<S> first(problem_, scale_, sequence, key_head * group);
+    if (!needed(first, key_head, group)) return;
     tick_ = 1 / static_cast<double>(2 * group * first.length() + 1);
     dq_ = dk_ = Matrix<S>::Zero(first.length(), sizes.key_size);
     for (Index i = 0; i < group; ++i) run_head({problem_, scale_, sequence, key_head * group + i});
@@ -76,6 +77,20 @@ class KeyHeadPass {
   }
 
  private:
+  /// Whether this run needs any gradient of the key head, whose first value head is given.
+  [[nodiscard]] bool needed(const GdnHead<S>& first, Index key_head, Index group) const {
+    for (Index t = 0; t < first.length(); ++t) {
+      const Index row = first.place(t) * problem_.sizes.key_heads + key_head;
+      if (sinks_.q.needs_rows(row) || sinks_.k.needs_rows(row) ||
+          sinks_.v.needs_rows(first.value_row(t), group))
+        return true;
+      for (Index gate = first.value_row(t); gate < first.value_row(t) + group; ++gate) {
+        if (sinks_.g.needs(gate) || sinks_.beta.needs(gate)) return true;
+      }
+    }
+    return sinks_.initial_state.needs_rows(first.state_row(), group * problem_.sizes.key_size);
+  }
+
   void run_head(const GdnHead<S>& head) {
     const Index stretch = 1 + static_cast<Index>(std::sqrt(static_cast<double>(head.length())));
     std::vector<Matrix<S>> checkpoints;

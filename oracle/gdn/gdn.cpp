@@ -88,12 +88,37 @@ void run_panel(const std::vector<Token<S>>& tokens, Index col, Matrix<S>& state,
   for (Index i = 0; i < state.rows(); ++i) copy_row(panel[i].data(), width, &state(i, col));
 }
 
+/// What of one head this run needs: some columns of the state, as far as some token.
+struct Needed {
+  std::vector<bool> columns;
+  Index tokens = 0;
+};
+
 template <class S>
-void run_head(const GdnHead<S>& head, const View& initial_state, Sink& outputs, Sink& states,
+Needed needed_of(const GdnHead<S>& head, const GdnSizes& sizes, Sink& outputs, Sink& states) {
+  if constexpr (std::is_same_v<S, double>)
+    return {std::vector(sizes.value_size, true), head.length()};
+  Needed needed{std::vector(sizes.value_size, false)};
+  const auto add = [&](Sink& sink, Index row, Index tokens) {
+    if (!sink.needs_rows(row)) return;
+    for (Index col = 0; col < sizes.value_size; ++col) {
+      if (sink.needs(row * sizes.value_size + col)) needed.columns[col] = true;
+    }
+    needed.tokens = tokens;
+  };
+  for (Index t = 0; t < head.length(); ++t) add(outputs, head.value_row(t), t + 1);
+  for (Index i = 0; i < sizes.key_size; ++i) add(states, head.state_row() + i, head.length());
+  return needed;
+}
+
+template <class S>
+void run_head(const GdnHead<S>& head, const GdnProblem& problem, Sink& outputs, Sink& states,
               Ticker& ticker) {
-  Matrix<S> state = head.state(initial_state);
+  const Needed needed = needed_of(head, problem.sizes, outputs, states);
+  if (std::ranges::count(needed.columns, true) == 0) return;
+  Matrix<S> state = head.state(problem.in.initial_state);
   Matrix<S> out(Panel<S>::run_length, state.cols());
-  for (Index start = 0; start < head.length(); start += Panel<S>::run_length) {
+  for (Index start = 0; start < needed.tokens; start += Panel<S>::run_length) {
     const Index count = std::min(Panel<S>::run_length, head.length() - start);
     std::vector<Token<S>> tokens;
     tokens.reserve(count);
@@ -101,8 +126,9 @@ void run_head(const GdnHead<S>& head, const View& initial_state, Sink& outputs, 
     for (Index col = 0; col < state.cols(); col += PanelRow<S>::width) {
       if constexpr (std::is_same_v<S, double>) {
         vectorised([&] { run_panel(tokens, col, state, out); });
-      } else {
+      } else if (needed.columns[col]) {
         run_panel(tokens, col, state, out);
+        ticker.advance(0);
       }
     }
     for (Index t = 0; t < count; ++t) outputs.row(head.value_row(start + t)).put_all(out.row(t));
@@ -125,7 +151,7 @@ void evaluate_gdn(const GdnProblem& problem, std::optional<double> scale,
                    for (Index task = begin; task < end; ++task) {
                      const GdnHead<S> head(problem, scale, task / sizes.value_heads,
                                            task % sizes.value_heads);
-                     run_head(head, problem.in.initial_state, outputs, states, ticker);
+                     run_head(head, problem, outputs, states, ticker);
                    }
                  });
   });

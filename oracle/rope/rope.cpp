@@ -5,20 +5,20 @@
 namespace lastbit::oracle {
 namespace {
 
-/// x c + z s. The products of FP32 values are exact in every working precision, but their sum need
-/// not be, and the sign of what it drops keeps the final rounding a single one.
+/// x c + z s
 template <class S>
 void put_sum_of_products(const Sink::Row& row, Index lane, double x, double c, double z, double s) {
+  using std::abs;
+  if (!row.needs(lane)) return;
   const S a = S(x) * S(c);
   const S b = S(z) * S(s);
   const S sum = a + b;
-  using std::abs;
-  const S lost = abs(a) >= abs(b) ? b - (sum - a) : a - (sum - b);
-  row.put(lane, sum, lost > 0 ? 1 : lost < 0 ? -1 : 0);
+  row.put(lane, sum, cancelled_bits(sum, std::max(abs(a), abs(b))));
 }
 
 template <class S>
 void turn_head(const RopeProblem& problem, const View& in, Index head, Sink& sink) {
+  if (!sink.needs_rows(head)) return;
   const Index size = in.shape[3];
   const Index token = head / in.shape[2];
   const Index start = problem.rotated_start(size);
@@ -35,6 +35,7 @@ void turn_head(const RopeProblem& problem, const View& in, Index head, Sink& sin
   for (Index i = 0; i < problem.pairs; ++i) {
     const PairIndex from = pair_lanes(problem.reads_adjacent(), i, problem.pairs);
     const PairIndex to = pair_lanes(problem.writes_adjacent(), i, problem.pairs);
+    if (!out.needs(start + to.first) && !out.needs(start + to.second)) continue;
     const PairIndex at = problem.table_entries(i);
     // The map is [c1 upper; lower c2], and the gradient takes its transpose.
     double upper = -direction * entry(problem.sin, at.first);

@@ -5,13 +5,21 @@
 
 #include "oracle/scalar/scalar.hpp"
 
+namespace lastbit::oracle {
+template <class S>
+struct CostlyScalar : Eigen::GenericNumTraits<S> {
+  static constexpr int IsSigned = 1;
+  static constexpr int AddCost = Eigen::HugeCost;
+  static constexpr int MulCost = Eigen::HugeCost;
+};
+}  // namespace lastbit::oracle
+
 template <unsigned bits>
 struct Eigen::NumTraits<lastbit::oracle::Wide<bits>>
-    : Eigen::GenericNumTraits<lastbit::oracle::Wide<bits>> {
-  static constexpr int IsSigned = 1;
-  static constexpr int AddCost = HugeCost;
-  static constexpr int MulCost = HugeCost;
-};
+    : lastbit::oracle::CostlyScalar<lastbit::oracle::Wide<bits>> {};
+template <>
+struct Eigen::NumTraits<lastbit::oracle::Ball>
+    : lastbit::oracle::CostlyScalar<lastbit::oracle::Ball> {};
 
 namespace lastbit::oracle {
 
@@ -42,12 +50,14 @@ Matrix<S> read_matrix(const View& view, Index offset) {
   return x;
 }
 
-/// x = (I + the strictly lower part of l)^-1 x. `each_row` is called as rows are finished.
+/// x = (I + the strictly lower part of l)^-1 x. `each_term` is called n (n - 1) / 2 times.
 template <class S, class Callback = void (*)()>
-void substitute_forward(const Matrix<S>& l, Matrix<S>& x, const Callback& each_row = [] {}) {
+void substitute_forward(const Matrix<S>& l, Matrix<S>& x, const Callback& each_term = [] {}) {
   for (Index i = 0; i < x.rows(); ++i) {
-    for (Index j = 0; j < i; ++j) x.row(i) -= l(i, j) * x.row(j);
-    each_row();
+    for (Index j = 0; j < i; ++j) {
+      x.row(i) -= l(i, j) * x.row(j);
+      each_term();
+    }
   }
 }
 

@@ -48,20 +48,20 @@ double decode(std::uint64_t bits, DType dtype) {
 }
 
 template <class S>
-std::uint64_t encode(const S& x, DType dtype, int lost) {
+Rounded round_once(const S& x, DType dtype, double window, int lost) {
   using std::abs, std::floor, std::frexp, std::isinf, std::isnan, std::ldexp, std::signbit;
   if constexpr (std::is_same_v<S, double>) {
-    if (dtype == DType::float64) return std::bit_cast<std::uint64_t>(x);
+    if (dtype == DType::float64) return {std::bit_cast<std::uint64_t>(x)};
   }
   const Encoding format = Encoding::of(dtype);
-  if (isnan(x)) return format.infinity() | format.hidden() >> 1;
+  if (isnan(x)) return {format.infinity() | format.hidden() >> 1};
   const std::uint64_t sign = signbit(x) ? format.sign() : 0;
-  if (x == 0) return sign;
-  if (isinf(x)) return sign | format.infinity();
+  if (x == 0) return {sign};
+  if (isinf(x)) return {sign | format.infinity()};
 
   int exponent = 0;
   frexp(x, &exponent);
-  if (exponent > 3 - format.min_exponent) return sign | format.infinity();
+  if (exponent > 3 - format.min_exponent) return {sign | format.infinity()};
   exponent = std::max(exponent, format.min_exponent);
   const S steps = ldexp(abs(x), format.digits - exponent);
   const S whole = floor(steps);
@@ -71,14 +71,14 @@ std::uint64_t encode(const S& x, DType dtype, int lost) {
   const bool up = rest > 0.5 || (rest == 0.5 && (outward != 0 ? outward > 0 : below % 2 == 1));
   // A carry out of the significand lands in the exponent, up to infinity itself.
   const auto binade = static_cast<std::uint64_t>(exponent - format.min_exponent);
-  return sign | (binade * format.hidden() + below + (up ? 1 : 0));
+  return {sign | (binade * format.hidden() + below + (up ? 1 : 0)),
+          window > 0 && abs(rest - 0.5) <= window};
 }
 
-template std::uint64_t encode(const double&, DType, int);
-template std::uint64_t encode(const Wide<113>&, DType, int);
-template std::uint64_t encode(const Wide<256>&, DType, int);
-template std::uint64_t encode(const Wide<512>&, DType, int);
-template std::uint64_t encode(const Widest&, DType, int);
+template Rounded round_once(const double&, DType, double, int);
+template Rounded round_once(const Wide<113>&, DType, double, int);
+template Rounded round_once(const Wide<256>&, DType, double, int);
+template Rounded round_once(const Wide<512>&, DType, double, int);
 
 void write_bits(const View& view, Index offset, std::uint64_t bits) {
   if (view.dtype == DType::float64) return put_word<std::uint64_t>(view, offset, bits);

@@ -1,10 +1,11 @@
 // The scalars that the oracles are templated on, and the way numbers come in and go out.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "oracle/scalar/wide.hpp"
+#include "oracle/scalar/ball.hpp"
 #include "support/index.hpp"
 
 namespace lastbit::oracle {
@@ -17,15 +18,24 @@ void with_precision(int bits, const Visit& visit) {
     case 113: return visit(Wide<113>{});
     case 256: return visit(Wide<256>{});
     case 512: return visit(Wide<512>{});
-    default: return visit(Widest{});
+    default: return visit(Ball{});
   }
 }
+
+template <class S>
+inline constexpr int precision_of = 1024;
+template <>
+inline constexpr int precision_of<double> = 53;
+template <unsigned bits>
+inline constexpr int precision_of<Wide<bits>> = bits;
 
 constexpr int next_precision(int bits) { return bits == 53 ? 113 : bits == 113 ? 256 : 2 * bits; }
 
 /// A guess at the nanoseconds of a multiply and an add, for `parallel_for`.
 template <class S>
-inline constexpr double step_cost = std::is_same_v<S, double> ? 0.5 : 200;
+inline constexpr double step_cost = std::is_same_v<S, double> ? 0.5
+                                    : std::is_same_v<S, Ball> ? 5000
+                                                              : 200;
 
 /// An IEEE binary format. Exponents are frexp's: 1 has exponent 1.
 struct Encoding {
@@ -46,10 +56,42 @@ struct Encoding {
 /// The exact value of a bit pattern.
 double decode(std::uint64_t bits, DType dtype);
 
-/// The bits of x rounded to nearest even. `lost` is the sign of whatever x itself lacks of the true
-/// value; it breaks a tie that the working precision has made.
+struct Rounded {
+  std::uint64_t bits = 0;
+  bool near_tie = false;
+};
+
+/// x rounded to nearest even, and whether it lies within `window` of a tie, in steps of the dtype.
+/// `lost` is the sign of whatever x itself lacks of the true value, which breaks a tie.
 template <class S>
-std::uint64_t encode(const S& x, DType dtype, int lost = 0);
+Rounded round_once(const S& x, DType dtype, double window, int lost = 0);
+
+template <class S>
+std::uint64_t encode(const S& x, DType dtype, int lost = 0) {
+  return round_once(x, dtype, 0, lost).bits;
+}
+
+inline std::uint64_t encode(const Ball& x, DType dtype) {
+  return encode(x.head(), dtype, x.lost());
+}
+
+/// How many leading bits a sum has lost to cancellation, given its largest term or any bound on it.
+template <class S>
+int cancelled_bits(const S& sum, const S& largest) {
+  using std::frexp, std::isinf, std::isnan;
+  if constexpr (std::is_same_v<S, Ball>) {
+    return 0;  // nothing is done about it
+  } else {
+    constexpr int all = 1024;
+    if (isinf(sum) || isnan(sum)) return all;  // it may only have overflowed
+    if (sum == 0) return largest == 0 ? 0 : all;
+    int before = 0;
+    int after = 0;
+    frexp(largest, &before);
+    frexp(sum, &after);
+    return std::clamp(before - after, 0, all);
+  }
+}
 
 void write_bits(const View& view, Index offset, std::uint64_t bits);
 

@@ -4,10 +4,17 @@
 
 #include <boost/multiprecision/cpp_bin_float.hpp>
 #include <compare>
+#include <cstddef>
 #include <cstdint>
 
 namespace lastbit::oracle {
 
+/// A class and sign, an exponent, and the significand in words of 64 bits.
+constexpr std::size_t packed_size(unsigned bits) {
+  return 1 + 4 + std::size_t{8} * ((bits + 63) / 64);
+}
+
+/// A float of `bits` significant bits, which knows whether any rounding has gone into it.
 template <unsigned bits>
 class Wide {
  public:
@@ -22,7 +29,16 @@ class Wide {
   bool operator==(const Wide& x) const;
   std::partial_ordering operator<=>(const Wide& x) const;
   explicit operator std::uint64_t() const;
-  [[nodiscard]] Wide<1024> widest() const;
+
+  [[nodiscard]] bool exact() const { return exact_; }
+
+  /// The value at another precision, rounded to nearest even.
+  template <unsigned other>
+  [[nodiscard]] Wide<other> to() const;
+
+  /// The value in `packed_size(bits)` bytes. `unpack` takes those of as many bits or fewer.
+  void pack(std::byte* bytes) const;
+  static Wide unpack(const std::byte* bytes, unsigned packed_bits);
 
   friend Wide operator+(Wide a, const Wide& b) { return a += b; }
   friend Wide operator-(Wide a, const Wide& b) { return a -= b; }
@@ -52,20 +68,18 @@ class Wide {
   [[nodiscard]] Wide split(int* exponent) const;
   [[nodiscard]] bool sign_bit() const;
   [[nodiscard]] int classify() const;
+  [[nodiscard]] bool normal() const { return classify() == FP_NORMAL; }
+  /// The exponent of the lowest set bit of a normal number.
+  [[nodiscard]] std::int64_t lowest_bit() const;
+  [[nodiscard]] Wide sin_or_cos(bool cosine) const;
+  /// Whether a b is this very number.
+  [[nodiscard]] bool is_product_of(Wide a, const Wide& b) const;
 
   boost::multiprecision::number<
       boost::multiprecision::cpp_bin_float<bits, boost::multiprecision::digit_base_2>,
       boost::multiprecision::et_off>
       value_;
+  bool exact_ = true;
 };
-
-/// The yardstick for 512 bits, and what error estimates are subtracted in.
-using Widest = Wide<1024>;
-
-inline Widest widest(double x) { return x; }
-template <unsigned bits>
-Widest widest(const Wide<bits>& x) {
-  return x.widest();
-}
 
 }  // namespace lastbit::oracle

@@ -11,6 +11,10 @@ namespace {
 template <class S>
 using Fine = std::conditional_t<std::is_same_v<S, double>, Wide<113>, S>;
 
+/// A guess at the nanoseconds for one frequency.
+template <class S>
+constexpr double function_cost = 50 * step_cost<Fine<S>>;
+
 template <class S>
 S working(const Fine<S>& x) {
   if constexpr (std::is_same_v<S, double>) {
@@ -33,15 +37,18 @@ class Turner {
   /// A guess at the nanoseconds for one pair.
   static constexpr double cost = 150 * step_cost<S>;
 
-  Turner(const RopeConfig& config, const AngleProblem& angles) : angles_(angles) {
+  Turner(const RopeConfig& config, const AngleProblem& angles, const Context& context)
+      : angles_(angles), frequencies_(angles.pairs), remainders_(angles.pairs) {
     const Spectrum<Fine<S>> spectrum(config);
     const View& given = angles.inv_freq;
     amplitude_ = working<S>(spectrum.attention_factor());
-    for (Index i = 0; i < angles.pairs; ++i) {
-      const Fine<S> exact = given.given() ? read(given, given.offset(i)) : spectrum.frequency(i);
-      frequencies_.push_back(working<S>(exact));
-      remainders_.push_back(working<S>(exact - frequencies_.back()));
-    }
+    parallel_for(angles.pairs, function_cost<S>, context, [&](Index begin, Index end, Ticker&) {
+      for (Index i = begin; i < end; ++i) {
+        const Fine<S> exact = given.given() ? read(given, given.offset(i)) : spectrum.frequency(i);
+        frequencies_[i] = working<S>(exact);
+        remainders_[i] = working<S>(exact - frequencies_[i]);
+      }
+    });
   }
 
   [[nodiscard]] Phasor<S> at(Index b, Index t, Index pair) const {
@@ -89,8 +96,12 @@ void turn_heads(const RopeProblem& problem, const View& in, Index token,
       const Phasor<S>& lower = phasors[problem.table_entries(i).second];
       const double first = x(start + from.first);
       const double second = x(start + from.second);
-      out.put(start + to.first, upper.cos * first - upper.sin * (direction * second));
-      out.put(start + to.second, lower.cos * second + lower.sin * (direction * first));
+      const auto put_sum = [&](Index lane, const S& a, const S& b) {
+        using std::abs;
+        out.put(lane, S(a + b), cancelled_bits<S>(a + b, std::max(abs(a), abs(b))));
+      };
+      put_sum(start + to.first, upper.cos * first, -upper.sin * (direction * second));
+      put_sum(start + to.second, lower.cos * second, lower.sin * (direction * first));
     }
     const Index passed = problem.passed_start();
     for (Index i = passed; i < passed + size - 2 * problem.pairs; ++i) out.put(i, x(i));
@@ -99,11 +110,17 @@ void turn_heads(const RopeProblem& problem, const View& in, Index token,
 
 }  // namespace
 
-double evaluate_frequencies(const RopeConfig& config, const Target& out, int precision) {
+double evaluate_frequencies(const RopeConfig& config, const Target& out, int precision,
+                            const Context& context) {
   Sink sink(out);
   evaluate(precision, {&sink}, [&]<class S>(const S&) {
     const Spectrum<Fine<S>> spectrum(config);
-    for (Index i = 0; i < pair_count(config); ++i) sink.put(i, working<S>(spectrum.frequency(i)));
+    parallel_for(pair_count(config), function_cost<S>, context,
+                 [&](Index begin, Index end, Ticker&) {
+                   for (Index i = begin; i < end; ++i) {
+                     if (sink.needs(i)) sink.put(i, working<S>(spectrum.frequency(i)));
+                   }
+                 });
   });
   return working<double>(Spectrum<Fine<double>>(config).attention_factor());
 }
@@ -114,11 +131,13 @@ void evaluate_tables(const RopeConfig& config, const TablesProblem& problem,
   Sink sin({problem.sin, request.errors.sin});
   const Index pairs = problem.angles.pairs;
   evaluate(request.precision, {&cos, &sin}, [&]<class S>(const S&) {
-    const Turner<S> turner(config, problem.angles);
+    const Turner<S> turner(config, problem.angles, context);
     const auto fill = [&](Index row) {
       const Sink::Row cos_row = cos.row(row);
       const Sink::Row sin_row = sin.row(row);
       for (Index i = 0; i < pairs; ++i) {
+        const Index first = problem.entries(i).first;
+        if (!cos_row.needs(first) && !sin_row.needs(first)) continue;
         const Phasor<S> phasor = turner.at(row / problem.tokens(), row % problem.tokens(), i);
         for (const Index entry : {problem.entries(i).first, problem.entries(i).second}) {
           cos_row.put(entry, phasor.cos);
@@ -141,13 +160,17 @@ void evaluate_rotation(const RopeConfig& config, const AngleProblem& angles,
   Sink q_sink({q.out, errors[0]});
   Sink k_sink({k.out, errors[1]});
   evaluate(precision, {&q_sink, &k_sink}, [&]<class S>(const S&) {
-    const Turner<S> turner(config, angles);
+    const Turner<S> turner(config, angles, context);
     const double cost = Turner<S>::cost * static_cast<double>(angles.pairs) +
                         (20 + 2 * step_cost<S>)*static_cast<double>(q.in.shape[2] * q.in.shape[3]);
     parallel_for(problem.batch * problem.tokens, cost, context,
                  [&](Index begin, Index end, Ticker&) {
                    std::vector<Phasor<S>> phasors(angles.pairs);
                    for (Index token = begin; token < end; ++token) {
+                     const auto needs = [token](const Sink& sink, const View& x) {
+                       return sink.needs_rows(token * x.shape[2], x.shape[2]);
+                     };
+                     if (!needs(q_sink, q.in) && !needs(k_sink, k.in)) continue;
                      for (Index i = 0; i < angles.pairs; ++i) {
                        phasors[i] = turner.at(token / problem.tokens, token % problem.tokens, i);
                      }

@@ -7,7 +7,8 @@
 namespace lastbit::oracle {
 
 /// Returns the attention factor.
-double evaluate_frequencies(const RopeConfig& config, const Target& out, int precision);
+double evaluate_frequencies(const RopeConfig& config, const Target& out, int precision,
+                            const Context& context);
 
 void evaluate_tables(const RopeConfig& config, const TablesProblem& problem,
                      const Request<RopeTables>& request, const Context& context);

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <string_view>
+#include "lastbit/float_environment.hpp"
 #include "lastbit/lastbit.h"
 #include "src/common/checks.hpp"
 
@@ -70,6 +71,7 @@ lastbit_status status_of_exception() noexcept;
 /// Calls `op(given..., settings)`. No exception leaves it.
 template <class Op, class... Given>
 lastbit_status guarded(const Op& op, const lastbit_options* options, Given... given) noexcept {
+  const DefaultFloatEnvironment environment;
   say("");
   try {
     op(given..., Settings(options));

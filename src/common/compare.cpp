@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "kernels/arith/formats.hpp"
+#include "lastbit/float_environment.hpp"
 #include "src/common/checks.hpp"
 #include "support/index.hpp"
 #include "support/parallel.hpp"
@@ -44,8 +45,38 @@ struct Place {
   }
 };
 
-/// A sum of squares. long double keeps the square of any double in range on x86-64 and AArch64.
-using Squares = long double;
+/// A sum of squares, in units of 4^exponent_, so that no double's square overflows or is lost.
+class Squares {
+ public:
+  void add(double x) {
+    if (std::fabs(x) * unit_ > 1 && std::isfinite(x)) rescale(std::ilogb(x) + 1);
+    sum_ += (x * unit_) * (x * unit_);
+  }
+
+  void merge(Squares other) {
+    rescale(std::max(exponent_, other.exponent_));
+    other.rescale(exponent_);
+    sum_ += other.sum_;
+  }
+
+  [[nodiscard]] bool zero() const { return sum_ == 0; }
+
+  /// The square root of this sum over the other.
+  [[nodiscard]] double norm_over(const Squares& other) const {
+    return std::ldexp(std::sqrt(sum_ / other.sum_), exponent_ - other.exponent_);
+  }
+
+ private:
+  void rescale(int exponent) {
+    sum_ = std::ldexp(sum_, 2 * (exponent_ - exponent));
+    exponent_ = exponent;
+    unit_ = std::ldexp(1.0, -exponent);
+  }
+
+  double sum_ = 0;
+  int exponent_ = -1000;
+  double unit_ = 0x1p1000;  ///< 2^-exponent_
+};
 
 struct Found {
   Index flat = -1;
@@ -56,13 +87,13 @@ struct Found {
 
 struct Tally {
   Comparison counts;
-  Squares error_squares = 0;
-  Squares expected_squares = 0;
+  Squares error_squares;
+  Squares expected_squares;
   Found first;
   Found worst;
 
   void add(Index flat, double actual, double expected) {
-    if (std::isfinite(expected)) expected_squares += Squares{expected} * expected;
+    if (std::isfinite(expected)) expected_squares.add(expected);
     const bool both_nan = std::isnan(actual) && std::isnan(expected);
     if (both_nan ||
         std::bit_cast<std::uint64_t>(actual) == std::bit_cast<std::uint64_t>(expected)) {
@@ -94,8 +125,8 @@ struct Tally {
     for (int i = 0; i < Comparison::buckets; ++i) counts.histogram[i] += more.histogram[i];
     counts.max_abs_error = std::max(counts.max_abs_error, more.max_abs_error);
     counts.max_rel_error = std::max(counts.max_rel_error, more.max_rel_error);
-    error_squares += later.error_squares;
-    expected_squares += later.expected_squares;
+    error_squares.merge(later.error_squares);
+    expected_squares.merge(later.expected_squares);
     if (first.flat < 0) first = later.first;
     if (later.worst.ulps > worst.ulps) worst = later.worst;
   }
@@ -104,7 +135,7 @@ struct Tally {
   void add_error(double actual, double expected) {
     const bool finite = std::isfinite(actual) && std::isfinite(expected);
     const double error = finite ? std::fabs(actual - expected) : infinity;
-    error_squares += Squares{error} * error;
+    error_squares.add(error);
     counts.max_abs_error = std::max(counts.max_abs_error, error);
     if (!finite || expected != 0) {
       counts.max_rel_error =
@@ -159,6 +190,7 @@ void describe_difference(std::ostream& text, std::string_view label, const Diffe
 }  // namespace
 
 Comparison compare(const View& actual, const View& expected, const Context& context) {
+  const DefaultFloatEnvironment environment;
   const Arguments both{{"actual", actual}, {"expected", expected}};
   require_given(both);
   require_floats(both, Floats::up_to_64);
@@ -180,11 +212,10 @@ Comparison compare(const View& actual, const View& expected, const Context& cont
   result.dtype = actual.dtype;
   result.count = count;
   result.max_ulps = std::max(total.worst.ulps, 0.0);
-  if (total.error_squares > 0) {
-    result.rel_l2_error =
-        total.expected_squares > 0
-            ? static_cast<double>(std::sqrt(total.error_squares / total.expected_squares))
-            : infinity;
+  if (!total.error_squares.zero()) {
+    result.rel_l2_error = total.expected_squares.zero()
+                              ? infinity
+                              : total.error_squares.norm_over(total.expected_squares);
   }
   result.first = locate(actual, total.first);
   result.worst = locate(actual, total.worst);
@@ -192,7 +223,9 @@ Comparison compare(const View& actual, const View& expected, const Context& cont
 }
 
 std::string describe(const Comparison& c) {
+  const DefaultFloatEnvironment environment;
   std::ostringstream text;
+  text.imbue(std::locale::classic());
   if (!c.first || !c.worst) {
     text << "all " << c.count << ' ' << c.dtype << " elements are equal, bit for bit";
     if (c.max_abs_error > 0) text << ", to the expected values rounded once";

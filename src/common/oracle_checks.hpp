@@ -2,6 +2,7 @@
 #pragma once
 
 #include "oracle/scalar/target.hpp"
+#include "src/common/call.hpp"
 #include "src/common/checks.hpp"
 
 namespace lastbit::oracle {

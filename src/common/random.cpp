@@ -1,6 +1,9 @@
 #include "lastbit/random.hpp"
 
+#include <algorithm>
+
 #include "kernels/arith/formats.hpp"
+#include "src/common/call.hpp"
 #include "src/common/checks.hpp"
 #include "support/index.hpp"
 #include "support/parallel.hpp"
@@ -30,20 +33,22 @@ double draw(Distribution distribution, std::uint64_t key, Index index) {
 }  // namespace
 
 void fill_random(const View& out, const RandomFill& fill, const Context& context) {
+  Call call(context);
   require_given({{"out", out}});
   require_floats({{"out", out}}, Floats::up_to_64);
   require_cpu({{"out", out}});
   require_disjoint({{"out", out}}, {});
   require_enum("distribution", fill.distribution);
   if (out.size() == 0) return;
+  call.protect(out);
   const int outer = std::max(out.ndim - 1, 0);
   const Index width = out.ndim == 0 ? 1 : out.shape[outer];
   const std::uint64_t key = mix(fill.seed);
-  const auto cost = static_cast<double>(4 * width);
-  parallel_for(out.size() / width, cost, context, [&](Index begin, Index end, Ticker&) {
-    for (Index row = begin; row < end; ++row) {
+  parallel_for(out.size(), 4, context, [&](Index begin, Index end, Ticker&) {
+    for (Index row = begin / width; row * width < end; ++row) {
       const Index start = out.flat_offset(row, outer);
-      for (Index i = 0; i < width; ++i) {
+      const Index stop = std::min(width, end - row * width);
+      for (Index i = std::max<Index>(begin - row * width, 0); i < stop; ++i) {
         const double x = fill.shift + fill.scale * draw(fill.distribution, key, row * width + i);
         const Index offset = start + i * out.strides[outer];
         if (out.dtype == DType::float64) {

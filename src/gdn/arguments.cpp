@@ -181,4 +181,25 @@ void check_stages(const simulate::Stages& s, const GdnProblem& problem, Index ch
                          {"final_state", problem.out.final_state}});
 }
 
+void protect_outputs(Call& call, const GdnProblem& problem) {
+  if (problem.in.q.device != cpu_device) return;
+  call.protect(problem.out.out);
+  const View& states = problem.out.final_state;
+  if (!problem.in.state_indices.given()) {
+    call.protect_update(problem.in.initial_state, states);
+    return;
+  }
+  for (Index n = 0; n < problem.sizes.sequences && states.size() > 0; ++n) {
+    if (problem.slot(n) < 0) continue;
+    View slot = states;
+    slot.data = elements<char>(states) + states.offset(problem.slot(n)) * size_of(states.dtype);
+    slot.shape[0] = 1;
+    call.protect_update(slot, slot);
+  }
+}
+
+void protect_stages(Call& call, const simulate::Stages& s) {
+  call.protect({s.q, s.k, s.gamma, s.l, s.scores, s.u, s.w, s.delta, s.state});
+}
+
 }  // namespace lastbit

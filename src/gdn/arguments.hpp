@@ -3,6 +3,7 @@
 #pragma once
 
 #include "lastbit/simulate.hpp"
+#include "src/common/call.hpp"
 #include "src/common/checks.hpp"
 #include "support/problems/gdn.hpp"
 
@@ -18,5 +19,10 @@ bool any_stage_given(const simulate::Stages& stages);
 
 void check_stages(const simulate::Stages& stages, const GdnProblem& problem, Index chunks,
                   Index chunk_size, Floats floats);
+
+/// Protects the output and the final state, which in a pool is only the slots of this call.
+void protect_outputs(Call& call, const GdnProblem& problem);
+
+void protect_stages(Call& call, const simulate::Stages& stages);
 
 }  // namespace lastbit

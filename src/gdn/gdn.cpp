@@ -1,5 +1,8 @@
 #include "lastbit/gdn.hpp"
 
+#include <array>
+#include <span>
+
 #include "kernels/cpu/gdn/gdn.hpp"
 #include "kernels/cuda/gdn/gdn.hpp"
 #include "src/common/on_gpu.hpp"
@@ -9,19 +12,70 @@
 namespace lastbit {
 namespace {
 
-Parity run(Rule rule, const GdnInputs& inputs, const GdnOutputs& outputs, const GdnOptions& options,
-           const Context& context, Lengths lengths = Lengths::all) {
+/// A rule, and the sequences that it takes.
+struct Pass {
+  Rule rule;
+  Lengths lengths = Lengths::all;
+};
+using Passes = std::span<const Pass>;
+
+constexpr std::array prefill{Pass{Rule::chunked}};
+constexpr std::array decode{Pass{Rule::recurrent}};
+/// Packed lengths may live on the GPU, so each rule picks out its own sequences.
+constexpr std::array mixed{Pass{Rule::chunked, Lengths::all_but_one},
+                           Pass{Rule::recurrent, Lengths::only_one}};
+
+Passes passes_as_hf(const GdnInputs& inputs) {
+  if (!inputs.initial_state.given()) return prefill;
+  if (inputs.cu_seqlens.given()) return mixed;
+  return inputs.q.shape[1] == 1 ? decode : prefill;
+}
+
+Parity parity_of(Passes passes, const GdnInputs& inputs, const GdnOptions& options,
+                 const GdnSizes& sizes) {
+  for (const Pass& pass : passes) {
+    const Parity parity = envelope(pass.rule, inputs, options, sizes);
+    if (!parity.promised()) return parity;
+  }
+  return {};
+}
+
+/// A context that calls `allocate` once, and gives later passes the same memory. They follow on one
+/// stream, and the first pass needs the most.
+Context allocating_once(const Context& context) {
+  if (!context.allocate) return context;
+  Context once = context;
+  once.allocate = [&context, memory = static_cast<void*>(nullptr),
+                   size = std::size_t{0}](std::size_t bytes) mutable {
+    if (memory == nullptr) {
+      memory = context.allocate(bytes);
+      size = bytes;
+    }
+    if (bytes > size)
+      throw std::logic_error("a later pass needs more scratch memory than the first");
+    return memory;
+  };
+  return once;
+}
+
+Parity run(Passes passes, const GdnInputs& inputs, const GdnOutputs& outputs,
+           const GdnOptions& options, const Context& context) {
+  Call call(context);
   GdnProblem problem = gdn_problem(inputs, outputs, options, Floats::up_to_32);
-  problem.lengths = lengths;
   require_dtype({"out", outputs.out}, inputs.q.dtype, "q's dtype");
   require_dtype({"final_state", outputs.final_state}, DType::float32, "states are kept in FP32");
-  const Parity parity = envelope(rule, inputs, options, problem.sizes);
+  const Parity parity = parity_of(passes, inputs, options, problem.sizes);
   const ProfileRow& profile = row_of(options.profile);
   if (inputs.q.device != cpu_device && !profile.info.on_gpu) {
     fail("profile: got ", profile.info.name,
          ", which has no GPU kernel, wanted arrays on the CPU for it");
   }
-  profile.pipeline(rule, problem, options, context);
+  protect_outputs(call, problem);
+  const Context shared = passes.size() > 1 ? allocating_once(context) : Context{};
+  for (const Pass& pass : passes) {
+    problem.lengths = pass.lengths;
+    profile.pipeline(pass.rule, problem, options, passes.size() > 1 ? shared : context);
+  }
   return parity;
 }
 
@@ -46,28 +100,24 @@ Parity gdn_parity(Rule rule, const GdnInputs& inputs, const GdnOptions& options)
   return envelope(rule, inputs, options, check_gdn_inputs(inputs, options, Floats::up_to_32));
 }
 
+Parity gated_delta_rule_parity(const GdnInputs& inputs, const GdnOptions& options) {
+  return parity_of(passes_as_hf(inputs), inputs, options,
+                   check_gdn_inputs(inputs, options, Floats::up_to_32));
+}
+
 Parity chunk_gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
                               const GdnOptions& options, const Context& context) {
-  return run(Rule::chunked, inputs, outputs, options, context);
+  return run(prefill, inputs, outputs, options, context);
 }
 
 Parity recurrent_gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
                                   const GdnOptions& options, const Context& context) {
-  return run(Rule::recurrent, inputs, outputs, options, context);
+  return run(decode, inputs, outputs, options, context);
 }
 
 Parity gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
                         const GdnOptions& options, const Context& context) {
-  const bool cached = inputs.initial_state.given();
-  if (!cached || !inputs.cu_seqlens.given()) {
-    const bool decode = cached && inputs.q.shape[1] == 1;
-    return run(decode ? Rule::recurrent : Rule::chunked, inputs, outputs, options, context);
-  }
-  // Packed lengths may live on the GPU, so each rule picks out its own sequences.
-  const Parity prefill =
-      run(Rule::chunked, inputs, outputs, options, context, Lengths::all_but_one);
-  const Parity decode = run(Rule::recurrent, inputs, outputs, options, context, Lengths::only_one);
-  return prefill.promised() ? decode : prefill;
+  return run(passes_as_hf(inputs), inputs, outputs, options, context);
 }
 
 }  // namespace lastbit

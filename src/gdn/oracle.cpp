@@ -17,21 +17,25 @@ GdnSizes check_gdn(const GdnInputs& inputs, const GdnOptions& options) {
 
 void gated_delta_rule(const GdnInputs& in, const GdnOutputs& out, const GdnOptions& options,
                       const Request<GdnOutputs>& request, const Context& context) {
+  Call call(context);
   check_precision(request.precision);
   check_gdn(in, options);
-  const GdnProblem problem = gdn_problem(in, out, options, Floats::up_to_64);
+  GdnProblem problem = gdn_problem(in, out, options, Floats::up_to_64);
   const Arguments others{{"q", in.q},       {"k", in.k},
                          {"v", in.v},       {"g", in.g},
                          {"beta", in.beta}, {"initial_state", in.initial_state},
                          {"out", out.out},  {"final_state", out.final_state}};
   check_estimate(request.errors.out, out.out, others);
   check_estimate(request.errors.final_state, out.final_state, others);
+  call.protect({out.out, request.errors.out, request.errors.final_state});
+  problem.in.initial_state = call.protect_update(in.initial_state, out.final_state);
   evaluate_gdn(problem, options.scale, request, context);
 }
 
 void gated_delta_rule_backward(const GdnInputs& in, const GdnOutputs& upstream,
                                const GdnGradients& gradients, const GdnOptions& options,
                                const Request<GdnGradients>& request, const Context& context) {
+  Call call(context);
   check_precision(request.precision);
   const GdnSizes sizes = check_gdn(in, options);
   const std::array state{sizes.sequences, sizes.value_heads, sizes.key_size, sizes.value_size};
@@ -63,15 +67,19 @@ void gated_delta_rule_backward(const GdnInputs& in, const GdnOutputs& upstream,
     check_estimate(*estimates[i], gradient.view, inputs);
   }
   require_disjoint(outputs, inputs);
+  for (std::size_t i = 0; i < estimates.size(); ++i)
+    call.protect({outputs.begin()[i].view, *estimates[i]});
   evaluate_gdn_backward({in, upstream, sizes, options.l2norm}, options.scale, gradients, request,
                         context);
 }
 
 void gated_delta_rule_stages(const GdnInputs& inputs, const simulate::Stages& stages,
                              const GdnOptions& options, const Context& context) {
+  Call call(context);
   const GdnProblem problem{inputs, {}, check_gdn(inputs, options), options.l2norm};
   const Index chunks = simulate::chunk_count(inputs, options.chunk_size);
   check_stages(stages, problem, chunks, options.chunk_size, Floats::up_to_64);
+  protect_stages(call, stages);
   evaluate_gdn_stages(problem, options.scale, options.chunk_size, stages, context);
 }
 

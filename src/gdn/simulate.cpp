@@ -41,6 +41,7 @@ std::int64_t chunk_count(const GdnInputs& inputs, std::int64_t chunk_size) {
 void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outputs,
                       const GdnOptions& options, const Precisions& precisions, const Stages& stages,
                       const Context& context) {
+  Call call(context);
   require_enum("rule", rule);
   check_precisions(precisions);
   const Index chunks = chunk_count(inputs, options.chunk_size);
@@ -53,6 +54,8 @@ void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outp
     fail("stages: got arrays, wanted none with the recurrent rule, which has no stages");
   }
   check_stages(stages, problem, chunks, options.chunk_size, Floats::up_to_32);
+  protect_outputs(call, problem);
+  protect_stages(call, stages);
   const arith::GdnPlan plan = plan_for(options, problem, options.chunk_size);
   if (rule == Rule::chunked) return cpu::chunked_gdn(problem, plan, precisions, stages, context);
   cpu::recurrent_gdn(problem, plan, precisions.state, context);

@@ -4,18 +4,20 @@
 #include "kernels/arith/solve_tril.hpp"
 #include "kernels/cpu/inverse/inverse.hpp"
 #include "kernels/cuda/inverse/inverse.hpp"
+#include "src/common/call.hpp"
 #include "src/common/on_gpu.hpp"
 #include "src/inverse/arguments.hpp"
 
 namespace lastbit {
 namespace {
 
-Parity invert_as_fla(const View& l, const View& out, const Context& context) {
+Parity invert_as_fla(Call& call, const View& l, const View& out, const Context& context) {
   const Index count = check_inverse(l, out, arith::fla::SolveTril::size, Floats::up_to_32);
   if (count == 0) return {};
   if (l.device != cpu_device) {
     fail("method: got fla, which has no GPU kernel, wanted arrays on the CPU for it");
   }
+  call.protect(out);
   cpu::solve_tril(l, out, count, context);
   const Index n = l.shape[l.ndim - 1];
   return {n == 16 || n == 32 || n == 64 ? "" : "FLA's solve_tril takes only n = 16, 32 and 64"};
@@ -24,9 +26,11 @@ Parity invert_as_fla(const View& l, const View& out, const Context& context) {
 }  // namespace
 
 Parity tri_inverse(const View& l, const View& out, InverseMethod method, const Context& context) {
+  Call call(context);
   require_enum("method", method);
-  if (method == InverseMethod::fla) return invert_as_fla(l, out, context);
+  if (method == InverseMethod::fla) return invert_as_fla(call, l, out, context);
   const Index count = check_inverse(l, out, max_inverse_size, Floats::up_to_32);
+  call.protect(out);
   if (count == 0) return {};
   const bool doubling = method == InverseMethod::doubling;
   const arith::SolveOrder order =

@@ -7,9 +7,10 @@ namespace {
 
 void run_rope(const RopeInputs& in, const RopeOutputs& out, const RopeRecipe& recipe, bool backward,
               const Request<RopeOutputs>& request, const Context& context) {
+  Call call(context);
   check_precision(request.precision);
   require_cpu({{"q", in.q}});
-  const RopeProblem problem = rope_problem(in, out, recipe, backward, Floats::up_to_64);
+  RopeProblem problem = rope_problem(in, out, recipe, backward, Floats::up_to_64);
   const auto& [q_error, k_error] = request.errors;
   const Arguments others{{"q", in.q}, {"k", in.k}, {"q's output", out.q}, {"k's output", out.k}};
   check_estimate(q_error, out.q, others);
@@ -18,6 +19,8 @@ void run_rope(const RopeInputs& in, const RopeOutputs& out, const RopeRecipe& re
   const RopeProblem estimates =
       rope_problem(in, {q_error.given() ? q_error : out.q, k_error.given() ? k_error : out.k},
                    recipe, backward, Floats::up_to_64);
+  call.protect({q_error, k_error});
+  for (auto& [x, y] : problem.operands) x = call.protect_update(x, y);
   evaluate_rope(problem,
                 {q_error.given() ? estimates.operands[0].out : View{},
                  k_error.given() ? estimates.operands[1].out : View{}},

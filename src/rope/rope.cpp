@@ -2,6 +2,7 @@
 
 #include "kernels/cpu/rope/rope.hpp"
 #include "kernels/cuda/rope/rope.hpp"
+#include "src/common/call.hpp"
 #include "src/common/on_gpu.hpp"
 #include "src/rope/arguments.hpp"
 
@@ -9,6 +10,8 @@ namespace lastbit {
 namespace {
 
 void run(const RopeProblem& problem, const Context& context) {
+  Call call(context);
+  for (const RopeOperand& operand : problem.operands) call.protect_update(operand.in, operand.out);
   if (problem.operands[0].in.device == cpu_device) return cpu::rope(problem, context);
   on_gpu([&](auto) { cuda::rope(problem, context); });
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include "lastbit/float_environment.hpp"
 
 namespace lastbit {
 namespace {
@@ -149,6 +150,7 @@ AngleProblem angle_problem(const RopeConfig& config, const RopeAngles& angles) {
 }
 
 std::int64_t rope_table_entries(const RopeConfig& config, TableForm form) {
+  const DefaultFloatEnvironment environment;
   check_rope_config(config);
   require_enum("form", form);
   return pair_count(config) * (form == TableForm::pair ? 1 : 2);

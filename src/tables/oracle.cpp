@@ -44,15 +44,18 @@ RopeInputs with_blank_tables(const RopeConfig& config, const RopeAngleInputs& in
 }  // namespace
 
 double rope_frequencies(const RopeConfig& config, const View& inv_freq,
-                        const Request<View>& request) {
+                        const Request<View>& request, const Context& context) {
+  Call call(context);
   check_precision(request.precision);
   check_frequencies_output(config, inv_freq);
   check_estimate(request.errors, inv_freq, {{"inv_freq", inv_freq}});
-  return evaluate_frequencies(config, {inv_freq, request.errors}, request.precision);
+  call.protect({inv_freq, request.errors});
+  return evaluate_frequencies(config, {inv_freq, request.errors}, request.precision, context);
 }
 
 void rope_tables(const RopeConfig& config, const RopeAngles& angles, const RopeTables& tables,
                  TableForm form, const Request<RopeTables>& request, const Context& context) {
+  Call call(context);
   check_precision(request.precision);
   const TablesProblem problem = tables_problem(config, angles, tables, form, Floats::up_to_64);
   check_angles(angles);
@@ -62,12 +65,14 @@ void rope_tables(const RopeConfig& config, const RopeAngles& angles, const RopeT
                          {"sin", tables.sin}};
   check_estimate(request.errors.cos, tables.cos, others);
   check_estimate(request.errors.sin, tables.sin, others);
+  call.protect({tables.cos, tables.sin, request.errors.cos, request.errors.sin});
   evaluate_tables(config, problem, request, context);
 }
 
 void rope_exact_angles(const RopeConfig& config, const RopeAngleInputs& in, const RopeOutputs& out,
                        const RopeRecipe& recipe, const Request<RopeOutputs>& request,
                        const Context& context) {
+  Call call(context);
   check_precision(request.precision);
   const AngleProblem angles = angle_problem(config, in.angles);
   check_angles(in.angles);
@@ -79,7 +84,7 @@ void rope_exact_angles(const RopeConfig& config, const RopeAngleInputs& in, cons
   const auto problem_for = [&](const RopeOutputs& outputs) {
     return rope_problem(blank, outputs, by_pair, false, Floats::up_to_64);
   };
-  const RopeProblem problem = problem_for(out);
+  RopeProblem problem = problem_for(out);
 
   const Argument positions{"position_ids", in.angles.positions};
   const Argument inv_freq{"inv_freq", in.angles.inv_freq};
@@ -93,6 +98,8 @@ void rope_exact_angles(const RopeConfig& config, const RopeAngleInputs& in, cons
   check_estimate(request.errors.k, out.k, others);
   if (request.errors.q.given()) errors[0] = problem_for({request.errors.q, out.k}).operands[0].out;
   if (request.errors.k.given()) errors[1] = problem_for({out.q, request.errors.k}).operands[1].out;
+  call.protect({request.errors.q, request.errors.k});
+  for (auto& [x, y] : problem.operands) x = call.protect_update(x, y);
   evaluate_rotation(config, angles, problem, errors, request.precision, context);
 }
 

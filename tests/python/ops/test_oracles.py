@@ -371,11 +371,10 @@ def test_the_convolution(precision):
 @at_every_precision
 @pytest.mark.parametrize("bits", [52, 53, 112, 113, 255, 256, 511, 512])
 def test_each_precision_has_exactly_its_bits_and_estimates_what_it_lost(bits, precision):
-    """Both ops form 1 + 2^-bits, and then take the 1 away. An estimate sees one precision up."""
+    """Both ops form 1 + 2^-bits, and then take the 1 away."""
     tiny = 2.0**-bits
     settings = {"precision": precision, "estimate_error": True}
-    next_precision = {53: 113, 113: 256, 256: 512, 512: 1024}[precision]
-    expected = (tiny * (bits < precision), tiny * (precision <= bits < next_precision))
+    expected = (tiny * (bits < precision), tiny * (precision <= bits))
     l = np.array([[0, 0, 0], [-1, 0, 0], [1, -1, 0]], np.float32)
     value, error = oracle.tri_solve(l, np.array([[1], [tiny], [0]]), **settings)
     assert (value[2, 0], error[2, 0]) == expected
