@@ -191,6 +191,25 @@ typedef struct lastbit_gdn_args {
 lastbit_status lastbit_gated_delta_rule(const lastbit_gdn_args* args,
                                         const lastbit_options* options);
 
+/* The gradients of the chunked rule (gdn_backward.hpp). Each of the six results is optional, and is
+ * shaped like its input. */
+typedef struct lastbit_gdn_backward_args {
+  size_t size;
+  const lastbit_gdn_args* forward;       /* for its inputs, scale, profile, l2norm and chunk_size */
+  const lastbit_array* grad_out;         /* [B, T, Hv, V]; optional, except for the oracle */
+  const lastbit_array* grad_final_state; /* optional, [N, Hv, K, V] */
+  const lastbit_array* grad_q;
+  const lastbit_array* grad_k;
+  const lastbit_array* grad_v;
+  const lastbit_array* grad_g;
+  const lastbit_array* grad_beta;
+  const lastbit_array* grad_initial_state;
+  int32_t* parity; /* optional: receives 1 if the profile's bits are promised */
+} lastbit_gdn_backward_args;
+
+lastbit_status lastbit_gated_delta_rule_backward(const lastbit_gdn_backward_args* args,
+                                                 const lastbit_options* options);
+
 /* Its triangular inverse (tri_inverse.hpp) */
 
 enum {

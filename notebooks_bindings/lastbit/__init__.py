@@ -12,6 +12,7 @@ from ._base.compare import Comparison, Difference, assert_bit_equal, compare
 from ._base.headers import get_include
 from ._base.profiles import ParityWarning, profile_for
 from ._ops.conv.call import causal_conv1d, causal_conv1d_update
+from ._ops.gdn.backward import chunk_gated_delta_rule_backward
 from ._ops.gdn.call import chunk_gated_delta_rule, gated_delta_rule, recurrent_gated_delta_rule
 from ._ops.inverse.call import tri_inverse
 from ._ops.rope.call import rope, rope_backward
@@ -46,6 +47,7 @@ __all__ = [
     "check",
     "checker",
     "chunk_gated_delta_rule",
+    "chunk_gated_delta_rule_backward",
     "compare",
     "gated_delta_rule",
     "get_include",

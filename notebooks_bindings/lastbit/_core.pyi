@@ -3,7 +3,8 @@ from typing import Any, NamedTuple, TypeAlias
 from ._base.arrays import Array
 from ._ops.conv.call import ConvInputs
 from ._ops.evaluation import Settings
-from ._ops.gdn.call import GdnInputs, GdnOptions
+from ._ops.gdn.backward import BackwardInputs
+from ._ops.gdn.records import GdnInputs, GdnOptions
 from ._ops.gdn.simulate import Precisions
 from ._ops.rope.operators import Recipe, RopeInputs
 from ._ops.tables.config import RopeConfig
@@ -45,6 +46,10 @@ def chunk_gated_delta_rule(
 recurrent_gated_delta_rule = chunk_gated_delta_rule
 gated_delta_rule = chunk_gated_delta_rule
 
+def chunk_gated_delta_rule_backward(
+    inputs: BackwardInputs, options: GdnOptions, /
+) -> tuple[tuple[Array, Array, Array, Array, Array, Array | None], str]: ...
+def gdn_gradient_gap(inputs: GdnInputs, options: GdnOptions, /) -> str: ...
 def gdn_parity_gap(rule: str, inputs: GdnInputs, options: GdnOptions, /) -> str: ...
 def tri_inverse(l: Array, method: str, dtype: str | None, /) -> tuple[Array, str]: ...
 def causal_conv1d(inputs: ConvInputs, /) -> tuple[Array, str]: ...

@@ -9,6 +9,7 @@ namespace lastbit::python {
 void bind_compare(py::module_& module);
 void bind_conv(py::module_& module);
 void bind_gdn(py::module_& module);
+void bind_gdn_backward(py::module_& module);
 void bind_inverse(py::module_& module);
 void bind_rope(py::module_& module);
 void bind_tables(py::module_& module);
@@ -48,6 +49,7 @@ PYBIND11_MODULE(_core, module) {
   bind_compare(module);
   bind_conv(module);
   bind_gdn(module);
+  bind_gdn_backward(module);
   bind_inverse(module);
   bind_rope(module);
   bind_tables(module);

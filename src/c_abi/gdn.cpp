@@ -1,4 +1,4 @@
-#include "lastbit/gdn.hpp"
+#include "lastbit/gdn_backward.hpp"
 #include "src/c_abi/common.hpp"
 
 namespace lastbit::c_abi {
@@ -24,8 +24,12 @@ GdnOptions options_of(const lastbit_gdn_args& args) {
   return options;
 }
 
+lastbit_gdn_args read_args(std::string_view name, const lastbit_gdn_args* given) {
+  return read_struct(name, given, LASTBIT_SIZE_THROUGH(lastbit_gdn_args, chunk_size));
+}
+
 void run_gdn(const lastbit_gdn_args* given, const Settings& settings) {
-  const auto args = read_struct("args", given, LASTBIT_SIZE_THROUGH(lastbit_gdn_args, chunk_size));
+  const auto args = read_args("args", given);
   if (args.rule < 0 || args.rule > LASTBIT_RULE_RECURRENT) {
     fail("rule: got ", args.rule, ", wanted 0 to ", LASTBIT_RULE_RECURRENT);
   }
@@ -39,10 +43,36 @@ void run_gdn(const lastbit_gdn_args* given, const Settings& settings) {
   report(rules[args.rule](in, out, options_of(args), settings.context), args.parity);
 }
 
+void run_backward(const lastbit_gdn_backward_args* given, const Settings& settings) {
+  const auto args =
+      read_struct("args", given, LASTBIT_SIZE_THROUGH(lastbit_gdn_backward_args, parity));
+  const auto forward = read_args("forward", args.forward);
+  const GdnInputs in = inputs_of(forward);
+  const GdnOptions options = options_of(forward);
+  const GdnOutputs upstream{view_of("grad_out", args.grad_out),
+                            view_of("grad_final_state", args.grad_final_state)};
+  const GdnGradients out{
+      view_of("grad_q", args.grad_q),       view_of("grad_k", args.grad_k),
+      view_of("grad_v", args.grad_v),       view_of("grad_g", args.grad_g),
+      view_of("grad_beta", args.grad_beta), view_of("grad_initial_state", args.grad_initial_state)};
+  if (settings.oracle()) {
+    oracle::gated_delta_rule_backward(in, upstream, out, options, {settings.precision},
+                                      settings.context);
+    return report_oracle(args.parity);
+  }
+  report(chunk_gated_delta_rule_backward(in, upstream, out, options, settings.context),
+         args.parity);
+}
+
 }  // namespace
 }  // namespace lastbit::c_abi
 
 lastbit_status lastbit_gated_delta_rule(const lastbit_gdn_args* args,
                                         const lastbit_options* options) {
   return lastbit::c_abi::guarded(lastbit::c_abi::run_gdn, options, args);
+}
+
+lastbit_status lastbit_gated_delta_rule_backward(const lastbit_gdn_backward_args* args,
+                                                 const lastbit_options* options) {
+  return lastbit::c_abi::guarded(lastbit::c_abi::run_backward, options, args);
 }

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "lastbit/gdn_backward.hpp"
 #include "lastbit/lastbit.h"
 #include "lastbit/lastbit.hpp"
 
@@ -218,6 +219,38 @@ TEST_CASE("C ABI: the gated delta rule, and whether it promises parity") {
   check_refused(lastbit_gated_delta_rule(&args, nullptr), LASTBIT_VALUE_ERROR, "profile: got 99");
   args.rule = -1;
   check_refused(lastbit_gated_delta_rule(&args, nullptr), LASTBIT_VALUE_ERROR, "rule: got -1");
+}
+
+TEST_CASE("C ABI: the gradients of the gated delta rule") {
+  const Floats32 x({1, 20, 2, 64}, 1);
+  const Floats32 gate({1, 20, 2}, 2);
+  const std::array d_k{Floats32({1, 20, 2, 64}), Floats32({1, 20, 2, 64})};
+  const std::array d_beta{Floats32({1, 20, 2}), Floats32({1, 20, 2})};
+  auto forward = zeroed<lastbit_gdn_args>();
+  forward.q = forward.k = forward.v = &x.c;
+  forward.g = forward.beta = &gate.c;
+  forward.l2norm = 1;
+  std::int32_t parity = -1;
+  auto args = zeroed<lastbit_gdn_backward_args>();
+  args.grad_out = &x.c;
+  args.grad_k = &d_k[0].c;
+  args.grad_beta = &d_beta[0].c;
+  args.parity = &parity;
+  check_refused(lastbit_gated_delta_rule_backward(&args, nullptr), LASTBIT_VALUE_ERROR, "forward");
+  args.forward = &forward;
+
+  const GdnInputs in{x.view, x.view, x.view, gate.view, gate.view};
+  const GdnGradients gradients{.k = d_k[1].view, .beta = d_beta[1].view};
+  const auto agrees = [&](const lastbit_options* options) {
+    REQUIRE(lastbit_gated_delta_rule_backward(&args, options) == LASTBIT_OK);
+    check_equal(d_k[0], d_k[1]);
+    check_equal(d_beta[0], d_beta[1]);
+    CHECK(parity == (options == nullptr ? 1 : 0));
+  };
+  chunk_gated_delta_rule_backward(in, {x.view}, gradients, {.l2norm = true});
+  agrees(nullptr);
+  oracle::gated_delta_rule_backward(in, {x.view}, gradients, {.l2norm = true}, {113});
+  agrees(&oracle_113);
 }
 
 TEST_CASE("C ABI: the inverse of a transposed view") {

@@ -4,7 +4,9 @@
 #include <doctest/doctest.h>
 
 #include "kernels/cuda/common/runtime.cuh"
-#include "tests/cpp/arrays.hpp"
+#include "kernels/cuda/gdn/backward/backward.hpp"
+#include "src/gdn/profiles.hpp"
+#include "tests/cpp/gdn_gradients.hpp"
 
 namespace lastbit::test {
 namespace {
@@ -87,6 +89,34 @@ TEST_CASE("the GDN kernels") {
   check_gdn(chunk_gated_delta_rule, {{1, 40, 1, 2, 2, 64, 64}}, {}, 16);
   check_gdn(chunk_gated_delta_rule, {{1, 0, 1, 2, 2, 64, 64}});
   check_gdn(gated_delta_rule, {{1, 72, 4, 1, 2, 128, 128}}, Array::indices({0, 1, 1, 70, 72}));
+}
+
+/// Little scratch memory makes a window of every chunk or two.
+void check_gdn_backward(const GdnCase& c, Index scratch_bytes, const View& offsets = {}) {
+  Gpu gpu;
+  const GradientArrays twin(c);
+  const GdnOptions options{.l2norm = true};
+  const GdnBackwardProblem problem{
+      {{gpu(c.q), gpu(c.k), gpu(c.v), gpu(c.g), gpu(c.beta), gpu(c.state), gpu(offsets)},
+       {gpu(c.out), gpu(c.final_state)},
+       c.sizes,
+       options.l2norm},
+      twin.views(std::ref(gpu))};
+  cuda::chunked_gdn_backward(problem, plan_for(options, problem, 64), gpu.context(), scratch_bytes);
+  GdnInputs inputs = c.inputs();
+  inputs.cu_seqlens = offsets;
+  chunk_gated_delta_rule_backward(inputs, c.outputs(), twin.views(), options);
+  const auto& [q, k, v, g, beta, state] = problem.gradients;
+  const std::array found{q, k, v, g, beta, state};
+  for (std::size_t i = 0; i < found.size(); ++i) Gpu::check_equals(found[i], twin.arrays[i]);
+}
+
+TEST_CASE("the kernels of GDN's gradients") {
+  check_gdn_backward({{1, 270, 1, 1, 2, 128, 128}}, 2 << 20);
+  check_gdn_backward({{2, 65, 2, 1, 1, 192, 33}, DType::float32}, 1);
+  check_gdn_backward({{1, 140, 4, 2, 2, 7, 256}, DType::float16}, 4 << 20,
+                     Array::indices({0, 1, 1, 135, 140}));
+  check_gdn_backward({{1, 0, 1, 2, 2, 64, 64}}, 1);
 }
 
 TEST_CASE("each form of the scan, as an H100 picks them by the number of heads") {

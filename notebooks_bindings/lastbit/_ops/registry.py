@@ -1,11 +1,12 @@
 """The list of ops."""
 
 from .conv.spec import CONV
+from .gdn.backward_spec import GDN_BACKWARD
 from .gdn.spec import GDN
 from .inverse.spec import INVERSE
 from .rope.spec import ROPE
 from .tables.spec import TABLES
 
-SPECS = {spec.name: spec for spec in (ROPE, TABLES, GDN, INVERSE, CONV)}
+SPECS = {spec.name: spec for spec in (ROPE, TABLES, GDN, GDN_BACKWARD, INVERSE, CONV)}
 SPEC_OF_MODE = {name: spec for spec in SPECS.values() for name in spec.modes}
 MODES = {name: spec.modes[name] for name, spec in SPEC_OF_MODE.items()}

@@ -1,10 +1,10 @@
 """An operator's `Derivative` as a node of torch's autograd graph."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.autograd.function import FunctionCtx
 
 from lastbit._base.arrays import Array
 
@@ -46,13 +46,34 @@ def save(
     ctx.mark_non_differentiable(*[y for y, x in pairs if y is not None and tracked.isdisjoint(x)])
 
 
-def _backward(ctx: FunctionCtx, *grads: Array | None) -> tuple[Array | None, ...]:
-    inputs = ctx.record(**ctx.inputs | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)))
-    found = ctx.operator.derivative.backward(grads, inputs, *ctx.options)
-    return tuple(map(found.get, ctx.edges))
+class _Final(torch.autograd.Function):  # type: ignore[misc]
+    """Finds an op's gradients while autograd records, and refuses to be differentiated. All that
+    they depend on are its inputs, so that a second derivative is never taken for zero."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, name: str, find: Callable[[], object], *_: Array) -> object:
+        ctx.op = name
+        return find()
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, *_: Array) -> NoReturn:
+        raise NotImplementedError(
+            f"tried to differentiate twice through lastbit's {ctx.op}, which gives first "
+            "derivatives only; use eager for a second derivative"
+        )
 
 
-backward = once_differentiable(_backward)
+def backward(ctx: FunctionCtx, *grads: Array | None) -> Any:
+    saved = ctx.saved_tensors
+    inputs = ctx.record(**ctx.inputs | dict(zip(ctx.saved_names, saved, strict=True)))
+
+    def find() -> tuple[Array | None, ...]:
+        found = ctx.operator.derivative.backward(grads, inputs, *ctx.options)
+        return tuple(map(found.get, ctx.edges))
+
+    if not torch.is_grad_enabled():
+        return find()
+    return _Final.apply(ctx.operator.name, find, *grads, *saved)
 
 
 class _Node(torch.autograd.Function):  # type: ignore[misc]

@@ -1,30 +1,15 @@
 """The gated delta rule with eager's bits."""
 
-from typing import NamedTuple
-
 from lastbit import _core
 from lastbit._base.arrays import Array, empty_like, indices
-from lastbit._base.profiles import DEFAULT_PROFILE, warn_of_gap
+from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE, warn_of_gap
 from lastbit._torch import dispatch
 from lastbit._torch.operator import Operator
+from lastbit._torch.state import refuse_gradients, tracked
 
-
-class GdnInputs(NamedTuple):
-    q: Array
-    k: Array
-    v: Array
-    g: Array
-    beta: Array
-    initial_state: Array | None = None
-    cu_seqlens: Array | None = None
-    state_indices: Array | None = None
-
-
-class GdnOptions(NamedTuple):
-    use_qk_l2norm_in_kernel: bool = False
-    scale: float | None = None
-    chunk_size: int = 64
-    profile: str = DEFAULT_PROFILE
+from .backward import DERIVATIVE
+from .records import GdnInputs as GdnInputs
+from .records import GdnOptions as GdnOptions
 
 
 def _run(
@@ -49,10 +34,23 @@ RULE = Operator(
     "gated_delta_rule",
     _run,
     lambda inputs, _, rule, with_state, in_place: results_like(inputs, with_state),
+    derivative=DERIVATIVE,
 )
 RULE_IN_PLACE = Operator(
     "gated_delta_rule_", _run, lambda inputs, *_: results_like(inputs, False), ("initial_state",)
 )
+
+
+def _has_gradients(rule: str, inputs: GdnInputs, options: GdnOptions) -> bool:
+    """The gradients are the chunked rule's. They are not eager's for its recurrent rule, so that
+    takes them only in the profile which follows no eager."""
+    if options.profile == FLA_PROFILE:
+        return False
+    if rule == "chunk_gated_delta_rule" or options.profile == "invariant-1":
+        return True
+    if rule == "recurrent_gated_delta_rule":
+        return False
+    return inputs.initial_state is None or (inputs.cu_seqlens is None and inputs.q.shape[1] > 1)
 
 
 def _call(
@@ -72,6 +70,9 @@ def _call(
             slots,
         )
     if not in_place:
+        if tracked(inputs) and not _has_gradients(rule, inputs, options):
+            q, k, v, g, beta, initial, _, _ = inputs
+            refuse_gradients(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial)
         out, state = dispatch.call(RULE, inputs, options, rule, with_state, in_place)
         return out, state if with_state else None
     if inputs.initial_state is None:
@@ -97,7 +98,7 @@ def chunk_gated_delta_rule(
     state_indices: Array | None = None,
     inplace_state: bool = False,
 ) -> tuple[Array, Array]:
-    """Prefill, with the bits of HF's `torch_chunk_gated_delta_rule`.
+    """Prefill, with the bits of HF's `torch_chunk_gated_delta_rule`, and of its gradients.
 
     Args:
         q, k: [B, T, Hk, K]. Value head h uses key head h // (Hv // Hk).
@@ -107,11 +108,13 @@ def chunk_gated_delta_rule(
         initial_state: [N, Hv, K, V], where N counts the sequences.
         cu_seqlens: N + 1 offsets that rise from 0 to T, with B = 1. Each sequence gets the bits
             that it would get alone.
-        profile: "hf-5.17-hopper", "hf-4.57-hopper" (CPU only) or "invariant-1".
+        profile: "hf-5.17-hopper", "hf-4.57-hopper" (CPU only), "invariant-1", or
+            "fla-0.6-hopper", which has no gradients.
         scale: The factor on q; K ** -0.5 by default.
         state_indices: Each sequence's slot in `initial_state`, which is then a pool and needs
             `inplace_state`. A negative index is padding: no slot is touched, and its output is 0.
-        inplace_state: Write the final state into `initial_state`, which must be FP32.
+        inplace_state: Write the final state into `initial_state`, which must be FP32. Such a call
+            has no gradients.
 
     Returns:
         The output [B, T, Hv, V] in q's dtype, and the FP32 final state or None.
@@ -139,7 +142,8 @@ def recurrent_gated_delta_rule(
 ) -> tuple[Array, Array]:
     """Decode, with the bits of HF's `torch_recurrent_gated_delta_rule`.
 
-    The arguments and results are those of `chunk_gated_delta_rule`.
+    The arguments and results are those of `chunk_gated_delta_rule`. It has gradients only in the
+    profile "invariant-1", where they are that function's.
     """
     inputs = GdnInputs(q, k, v, g, beta, initial_state, cu_seqlens, state_indices)
     options = GdnOptions(use_qk_l2norm_in_kernel, scale, 64, profile)

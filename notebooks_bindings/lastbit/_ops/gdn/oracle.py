@@ -1,22 +1,14 @@
 """The oracles of the gated delta rule."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, indices, on_device_of
 from lastbit._base.progress import Progress
 from lastbit._ops.evaluation import Settings, evaluate, on_cpu
 
-from .call import GdnInputs, GdnOptions
-
-
-class GdnGradients(NamedTuple):
-    q: Array
-    k: Array
-    v: Array
-    g: Array
-    beta: Array
-    initial_state: Array
+from .records import GdnGradients as GdnGradients
+from .records import GdnInputs, GdnOptions
 
 
 def gated_delta_rule(

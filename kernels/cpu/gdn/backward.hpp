@@ -1,0 +1,12 @@
+// The twin of autograd's way back through HF's chunked rule.
+#pragma once
+
+#include "kernels/arith/plan.hpp"
+#include "support/problems/gdn_backward.hpp"
+
+namespace lastbit::cpu {
+
+void chunked_gdn_backward(const GdnBackwardProblem& problem, const arith::GdnPlan& plan,
+                          const Context& context);
+
+}  // namespace lastbit::cpu

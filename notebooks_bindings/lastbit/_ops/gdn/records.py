@@ -1,0 +1,33 @@
+"""The gated delta rule's arguments and gradients, as records."""
+
+from typing import NamedTuple
+
+from lastbit._base.arrays import Array
+from lastbit._base.profiles import DEFAULT_PROFILE
+
+
+class GdnInputs(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    g: Array
+    beta: Array
+    initial_state: Array | None = None
+    cu_seqlens: Array | None = None
+    state_indices: Array | None = None
+
+
+class GdnOptions(NamedTuple):
+    use_qk_l2norm_in_kernel: bool = False
+    scale: float | None = None
+    chunk_size: int = 64
+    profile: str = DEFAULT_PROFILE
+
+
+class GdnGradients(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    g: Array
+    beta: Array
+    initial_state: Array
