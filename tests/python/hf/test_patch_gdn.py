@@ -11,7 +11,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next as modeling
 import lastbit as lb
 from lastbit import _core
 from lastbit._base import eager
-from small_models import DEVICES, HYBRIDS, build, decoded, logits, reasons, tokens, trained
+from small_models import DEVICES, HYBRIDS, build, decoded, logits, reasons, tokens
 
 CHUNKED, RECURRENT = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 
@@ -61,16 +61,6 @@ def test_gpu_bits_runs_the_twin(monkeypatch, family):
     monkeypatch.setattr(module, CHUNKED, with_the_twin(lb.chunk_gated_delta_rule))
     monkeypatch.setattr(module, RECURRENT, with_the_twin(lb.recurrent_gated_delta_rule))
     lb.assert_bit_equal(actual, decoded(build(family), 70))
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_gradient_stays_eager(device):
-    model = build("qwen3_next", device, mlp_only_layers=[0, 1], attn_implementation="eager")
-    expected = trained(model)
-    with lb.patch(model, gpu_bits=True) as p:
-        lb.assert_bit_equal(trained(model), expected)
-    assert p.calls == {"rope": 1, "gated_delta_rule": 0}
-    assert "needs a gradient" in reasons(p)
 
 
 @pytest.mark.parametrize("device", DEVICES)

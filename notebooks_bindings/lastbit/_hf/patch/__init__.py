@@ -5,12 +5,14 @@
 """
 
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from . import binding
+from .gdn_chosen import Arithmetic, ChosenSwap
 from .gdn_swap import GdnSwap, is_rule
 from .rope_swap import RopeSwap, is_rope
 from .swap import Record, Swap
@@ -58,7 +60,14 @@ class Patch:
         return "\n".join(lines)
 
 
-def patch(model: Any, *, gpu_bits: bool = False) -> Patch:
+def patch(
+    model: Any,
+    *,
+    gpu_bits: bool = False,
+    rule: str | None = None,
+    profile: str | None = None,
+    plan: Mapping[str, str | int] | None = None,
+) -> Patch:
     """Swaps lastbit in for RoPE and the gated delta rule in `model`, and in no other model.
 
     The swap takes effect at once, and lasts until `undo()` or the end of the `with` block. Each
@@ -69,6 +78,14 @@ def patch(model: Any, *, gpu_bits: bool = False) -> Patch:
         model: An HF model, or any torch module that holds HF's layers.
         gpu_bits: On a CPU, compute the gated delta rule as eager does on a Hopper GPU. That changes
             the model's results, since eager on a CPU adds in other orders.
+        rule: "recurrent" gives every call of the gated delta rule one arithmetic: the recurrent
+            rule's, in the profile "invariant-1". Training, prefill and decode then agree.
+        profile: Compute the gated delta rule in this profile, on any device that it has.
+        plan: Compute it on the CPU under these keywords of `lastbit.simulate.gated_delta_rule`,
+            such as {"state": "bfloat16"}. A plan has no gradients.
+
+    Where one of the last three departs from the model's own arithmetic, a call that cannot be
+    served raises, and never stays eager.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model: got {type(model).__name__}, wanted a torch module")
@@ -77,11 +94,14 @@ def patch(model: Any, *, gpu_bits: bool = False) -> Patch:
     if any(binding.is_bound(layer) for layer in model.modules()):
         raise ValueError("model: got one that is patched already, wanted its patch undone first")
     record = Record()
+    chosen = Arithmetic(rule, profile, plan).checked()
 
     def make_swap(name: str, function: Any, current: Any) -> Swap:
-        if is_rule(name):
-            return GdnSwap(name, function, current, record, gpu_bits)
-        return RopeSwap(function, record)
+        if not is_rule(name):
+            return RopeSwap(function, record)
+        if chosen.is_the_models_own():
+            return GdnSwap(name, function, current, record, gpu_bits or profile is not None)
+        return ChosenSwap(name, function, current, record, chosen)
 
     with ExitStack() as undo:
         binder = binding.Binder(
@@ -93,7 +113,7 @@ def patch(model: Any, *, gpu_bits: bool = False) -> Patch:
                 f"rule that it can swap in a {type(model).__name__}",
                 stacklevel=2,
             )
-        if record.replaced:
+        if record.replaced and chosen.is_the_models_own():
             packages = " and ".join(sorted(set(record.replaced.values())))
             warnings.warn(
                 f"lastbit.patch replaces {packages} in this model: the gated delta rule now has "

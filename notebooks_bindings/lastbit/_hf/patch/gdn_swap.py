@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -12,12 +12,13 @@ from lastbit._base.arrays import Array
 from lastbit._base.compare import compare
 from lastbit._base.eager import wrappers
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for
-from lastbit._ops.gdn.call import GdnInputs, GdnOptions, results_like
-from lastbit._torch import library
-from lastbit._torch.operator import Operator
+from lastbit._ops.gdn.backward import BackwardInputs, Gradients
+from lastbit._ops.gdn.records import GdnInputs, GdnOptions
+from lastbit._torch import autograd, library
+from lastbit._torch.state import tracked
 
+from .gdn_operators import ARRAYS, NODE, RULE, Call, Results, Upstream
 from .swap import (
-    SWAPS,
     Record,
     StaysEager,
     Swap,
@@ -33,9 +34,6 @@ _RULES = {
     "torch_recurrent_gated_delta_rule": "recurrent",
 }
 _KERNELS = {"chunked": "chunk_gated_delta_rule", "recurrent": "recurrent_gated_delta_rule"}
-_HF_NAMES = {"q": "query", "k": "key", "v": "value"} | {
-    x: x for x in ("g", "beta", "initial_state")
-}
 # Batch, key heads and tokens, on both sides of the sizes at which eager changes its orders.
 _TEST_SHAPES = {"chunked": ((1, 2, 70), (2, 6, 150)), "recurrent": ((1, 2, 1), (2, 6, 3))}
 _CLOSE = 0.01
@@ -44,23 +42,6 @@ _PACKED = (
     "lastbit.patch ignores cu_seqlens, as HF's eager rule does: packed sequences share one state. "
     "lastbit.chunk_gated_delta_rule(..., cu_seqlens=...) keeps them apart"
 )
-
-
-class Call(NamedTuple):
-    """HF's arguments, under HF's names."""
-
-    query: Array
-    key: Array
-    value: Array
-    g: Array
-    beta: Array
-    initial_state: Array | None = None
-    output_final_state: bool = False
-    use_qk_l2norm_in_kernel: bool = False
-    chunk_size: int = 64
-
-    def inputs(self) -> GdnInputs:
-        return GdnInputs(self.query, self.key, self.value, self.g, self.beta, self.initial_state)
 
 
 def is_rule(name: str) -> bool:
@@ -96,6 +77,7 @@ class GdnSwap(Swap):
         self.rule = _RULES[name]
         self.gpu_bits = gpu_bits
         self.profile = profile_for(getattr(sys.modules.get("transformers"), "__version__", None))
+        self.has_kernels = _core.profiles[self.profile].on_gpu
         if any(map(_is_fla, _held_by(current))):
             record.replaced[self.title] = "FLA"
 
@@ -109,24 +91,26 @@ class GdnSwap(Swap):
         call = Call(**given)
         if not torch.compiler.is_compiling():
             return self.serve(call)
-        out, state = library.call(_RULE, call, self.token)
+        out, state = library.call(RULE, call, self.token)
         return out, state if call.output_final_state else None
 
-    def _refusal(self, given: dict[str, Any]) -> str:
-        """What can be told without the tensors' memory, and so while torch.compile traces."""
+    def _obstacle(self, given: dict[str, Any]) -> str:
         if not all(name in Call._fields for name in given):
             return "its arguments are not those of a known form"
         tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
-        if reason := mode_obstacle() or tensor_obstacle(tensors):
+        return mode_obstacle() or tensor_obstacle(tensors)
+
+    def _refusal(self, given: dict[str, Any]) -> str:
+        """What can be told without the tensors' memory, and so while torch.compile traces. Whether
+        a gradient is wanted plays no part, so that training has the arithmetic of inference."""
+        if reason := self._obstacle(given):
             return reason
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return "it needs a gradient, which lastbit's rule does not give"
-        if tensors[0].is_cpu and not self.gpu_bits:
+        if given["query"].is_cpu and not self.gpu_bits:
             return "on a CPU eager adds in other orders; gpu_bits=True gives the GPU's bits"
-        old = self.profile != DEFAULT_PROFILE
-        if old and tensors[0].is_cuda:
+        if given["query"].is_cuda and not self.has_kernels:
             return f"{self.profile}, the profile of this transformers release, has no GPU kernel"
-        if autocast_dtype(tensors[0]) is not None and (old or self.rule == "chunked"):
+        old = self.profile != DEFAULT_PROFILE
+        if autocast_dtype(given["query"]) is not None and (old or self.rule == "chunked"):
             return "autocast changes eager's arithmetic"
         return ""
 
@@ -135,10 +119,30 @@ class GdnSwap(Swap):
             if self.failure:
                 raise StaysEager(self.failure)
             self._require_parity(call)
-            return self.launch(self._kernel, call)
+            return autograd.call(NODE, call, self) if tracked(call) else self.kernel(call)
         except StaysEager as refusal:
             note(self.token, str(refusal))
             return self._eager(call)
+
+    def kernel(self, call: Call) -> Results:
+        return self.launch(self._run, call)[:2]
+
+    def gradients(self, call: Call, upstream: Upstream) -> Gradients:
+        """Where no kernel has eager's bits for them, eager runs again and autograd finds them."""
+        try:
+            self._require_parity(call)
+            if self.rule != "chunked":
+                raise StaysEager("lastbit has none for the recurrent rule")
+            if gap := _core.gdn_gradient_gap(*self._arguments(call)):
+                raise StaysEager(f"they are outside the envelope: {gap}")
+            self._pass_once(self._test_gradients, call)
+            found, gap = self.launch(self._run_back, call, upstream, count=False)
+            if gap:  # by the layout of upstream
+                raise StaysEager(f"they are outside the envelope: {gap}")
+            return found
+        except StaysEager as refusal:
+            note(self.token, f"for its gradients, {refusal}")
+            return self._eager_gradients(call, upstream)
 
     def _eager(self, call: Call) -> Any:
         return self.body(**{k: x for k, x in call._asdict().items() if k in self.parameters})
@@ -147,13 +151,31 @@ class GdnSwap(Swap):
         options = GdnOptions(call.use_qk_l2norm_in_kernel, None, call.chunk_size, self.profile)
         return call.inputs(), options
 
-    def _kernel(self, call: Call) -> tuple[Array, Array]:
+    def _eager_gradients(self, call: Call, upstream: Upstream) -> Gradients:
+        """By torch.func, which unlike autograd also works inside an operator."""
+        used = [i for i, x in enumerate(upstream) if x is not None]
+
+        def results(arrays: dict[str, Array]) -> list[Array]:
+            both = self._eager(call._replace(**arrays))
+            return [both[i] for i in used]
+
+        arrays = {name: x.detach() for name in ARRAYS if (x := getattr(call, name)) is not None}
+        (found,) = torch.func.vjp(results, arrays)[1]([upstream[i] for i in used])
+        q, k, v, g, beta, state = map(found.get, ARRAYS)
+        return q, k, v, g, beta, state
+
+    def _run(self, call: Call) -> tuple[Array, Array, str]:
+        """The two results, and the gap."""
         kernel = getattr(_core, _KERNELS[self.rule])
-        out, state, _ = kernel(*self._arguments(call), call.output_final_state, False)
-        return out, state
+        out, state, gap = kernel(*self._arguments(call), call.output_final_state, False)
+        return out, state, gap
+
+    def _run_back(self, call: Call, upstream: Upstream) -> tuple[Gradients, str]:
+        inputs, options = self._arguments(call)
+        return _core.chunk_gated_delta_rule_backward(BackwardInputs(*inputs, *upstream), options)
 
     def _require_parity(self, call: Call) -> None:
-        q, state = call.query, call.initial_state
+        state = call.initial_state
         try:
             gap = self.launch(_core.gdn_parity_gap, self.rule, *self._arguments(call), count=False)
         except (TypeError, ValueError) as error:
@@ -162,58 +184,68 @@ class GdnSwap(Swap):
             raise StaysEager(f"it is outside the envelope: {gap}")
         if state is not None and not state.is_contiguous():
             raise StaysEager("eager's final state would keep the initial state's unusual strides")
+        if self.rule == "chunked" and call.query.is_cuda and _matmuls_use_tf32():
+            raise StaysEager("TF32 is on, which changes eager's matmuls")
+        self._pass_once(self._test_results, call)
+
+    def _pass_once(self, test: Callable[[Call], None], like: Call) -> None:
+        """Runs a self-test on calls of this kind, unless it has been run."""
+        q = like.query
         settings: tuple[Any, ...] = ()
         if self.rule == "chunked" and q.is_cuda:
-            if _matmuls_use_tf32():
-                raise StaysEager("TF32 is on, which changes eager's matmuls")
             blas = torch.backends.cuda.preferred_blas_library()
             settings = (blas, torch.are_deterministic_algorithms_enabled())
-        group = call.value.shape[2] // q.shape[2]
-        dtypes = [None if x is None else x.dtype for x in call.inputs()]
-        sizes = (q.shape[3], call.value.shape[3], group)
+        dtypes = [None if x is None else x.dtype for x in like.inputs()]
+        sizes = (q.shape[3], like.value.shape[3], like.value.shape[2] // q.shape[2])
         autocast = autocast_dtype(q)
-        kind = (q.device, autocast, call.use_qk_l2norm_in_kernel, *sizes, *dtypes, *settings)
-        self.tested(kind, lambda: self._self_test(call, *sizes), q.device, autocast)
+        kind = (q.device, autocast, like.use_qk_l2norm_in_kernel, *sizes, *dtypes, *settings)
 
-    def _self_test(self, like: Call, key_size: int, value_size: int, group: int) -> None:
-        """On a CPU eager has other bits by design, so there the results only have to be close."""
-        for batch, key_heads, tokens in _TEST_SHAPES[self.rule]:
-            case = cases.gated_delta_rule(
-                batch=batch,
-                tokens=tokens,
-                heads=key_heads * group,
-                key_heads=key_heads,
-                key_size=key_size,
-                value_size=value_size,
-                dtype="float32",
-                with_state=True,
-                l2norm=like.use_qk_l2norm_in_kernel,
-            )
-            tensors = {
-                hf_name: torch.from_numpy(case[name]).to(x.device, x.dtype)
-                for name, hf_name in _HF_NAMES.items()
-                if (x := getattr(like, hf_name)) is not None
-            }
-            call = like._replace(output_final_state=True, **tensors)
-            results = zip(
-                self.launch(self._kernel, call, count=False), self._eager(call), strict=True
-            )
-            for name, (actual, expected) in zip(("output", "final state"), results, strict=True):
-                if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-                    raise StaysEager(f"eager's {name} has another dtype or shape")
-                comparison = compare(actual, expected)
-                if not (comparison.equal if actual.is_cuda else comparison.rel_l2_error < _CLOSE):
-                    raise StaysEager(f"the self-test's {name} differs from eager's: {comparison}")
+        def test_each() -> None:
+            for shape in _TEST_SHAPES[self.rule]:
+                test(_test_call(like, *shape, *sizes))
+
+        self.tested((test.__name__, *kind), test_each, q.device, autocast)
+
+    def _test_results(self, call: Call) -> None:
+        ours = self.launch(self._run, call, count=False)[:2]
+        _require_same(("output", "final state"), ours, self._eager(call))
+
+    def _test_gradients(self, call: Call) -> None:
+        upstream = Upstream(*self.launch(self._run, call, count=False)[:2])
+        ours, _ = self.launch(self._run_back, call, upstream, count=False)
+        names = [f"gradient of {name}" for name in ARRAYS]
+        _require_same(names, ours, self._eager_gradients(call, upstream))
 
 
-def _run(call: Call, token: str) -> tuple[Array, Array | None]:
-    """The envelope depends on sizes that a graph may not know, so it is checked at run time."""
-    out, state = SWAPS[token].serve(call)
-    return out.contiguous(), None if state is None else state.contiguous()
+def _test_call(
+    like: Call, batch: int, key_heads: int, tokens: int, key_size: int, value_size: int, group: int
+) -> Call:
+    case = cases.gated_delta_rule(
+        batch=batch,
+        tokens=tokens,
+        heads=key_heads * group,
+        key_heads=key_heads,
+        key_size=key_size,
+        value_size=value_size,
+        dtype="float32",
+        with_state=True,
+        l2norm=like.use_qk_l2norm_in_kernel,
+    )
+    tensors = {
+        hf_name: torch.from_numpy(case[name]).to(x.device, x.dtype)
+        for hf_name, name in zip(ARRAYS, GdnInputs._fields, strict=False)
+        if (x := getattr(like, hf_name)) is not None
+    }
+    return like._replace(output_final_state=True, **tensors)
 
 
-_RULE = Operator(
-    "patched_gated_delta_rule",
-    _run,
-    lambda call, _: results_like(call.inputs(), call.output_final_state),
-)
+def _require_same(names: Sequence[str], ours: Sequence[Array], eager: Sequence[Array]) -> None:
+    """On a CPU eager has other bits by design, so there the results only have to be close."""
+    for name, actual, expected in zip(names, ours, eager, strict=True):
+        if actual is None:
+            continue
+        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            raise StaysEager(f"eager's {name} has another dtype or shape")
+        comparison = compare(actual, expected)
+        if not (comparison.equal if actual.is_cuda else comparison.rel_l2_error < _CLOSE):
+            raise StaysEager(f"the self-test's {name} differs from eager's: {comparison}")

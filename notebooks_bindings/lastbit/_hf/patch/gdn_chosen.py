@@ -1,0 +1,108 @@
+"""Stands in for HF's gated delta rule with an arithmetic that the user has chosen.
+
+It is not eager's, so no call may fall back on eager: one that cannot be served raises.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lastbit import _core, cases
+from lastbit._base.profiles import DEFAULT_PROFILE, profile_for, warn_of_gap
+from lastbit._ops.gdn import simulate
+from lastbit._ops.gdn.backward import Gradients
+from lastbit._torch import state
+
+from .gdn_operators import Call, Results, Upstream
+from .gdn_swap import GdnSwap
+from .swap import Record
+
+_INVARIANT = "invariant-1"
+_PLAN_KEYS = (*simulate.Precisions._fields, "chunk_size")
+
+
+class Arithmetic(NamedTuple):
+    """`lastbit.patch`'s three options."""
+
+    rule: str | None
+    profile: str | None
+    plan: Mapping[str, str | int] | None
+
+    def checked(self) -> "Arithmetic":
+        """With the profile that the options imply."""
+        rule, profile, plan = self
+        if rule not in (None, "recurrent"):
+            raise ValueError(f"rule: got {rule!r}, wanted 'recurrent' or None")
+        if profile not in (None, *_core.profiles):
+            raise ValueError(f"profile: got {profile!r}, wanted one of {', '.join(_core.profiles)}")
+        if rule and profile not in (None, _INVARIANT):
+            raise ValueError(
+                f"profile: got {profile!r}, wanted {_INVARIANT!r} with rule='recurrent'"
+            )
+        profile = profile or (_INVARIANT if rule else profile_for())
+        if plan is None:
+            return Arithmetic(rule, profile, None)
+        if not isinstance(plan, Mapping):
+            raise TypeError(f"plan: got {type(plan).__name__}, wanted a dict")
+        for key in plan:
+            if key not in _PLAN_KEYS:
+                raise ValueError(f"plan: got {key!r}, wanted keys among {', '.join(_PLAN_KEYS)}")
+        # A bad value is refused now, and not in the middle of a forward pass.
+        trial: dict[str, Any] = cases.gated_delta_rule(tokens=1, key_size=1) | dict(plan)
+        simulate.gated_delta_rule(**trial, rule=rule or "chunked", profile=profile)
+        return Arithmetic(rule, profile, dict(plan))
+
+    def is_the_models_own(self) -> bool:
+        return self == (None, profile_for(), None)
+
+
+class ChosenSwap(GdnSwap):
+    def __init__(
+        self, name: str, function: Any, current: Any, record: Record, chosen: Arithmetic
+    ) -> None:
+        super().__init__(name, function, current, record, gpu_bits=True)
+        assert chosen.profile is not None
+        self.rule, self.profile, self.plan = chosen.rule or self.rule, chosen.profile, chosen.plan
+        if self.plan is not None and self.rule == "recurrent":  # it has no products to narrow
+            self.plan = {key: x for key, x in self.plan.items() if key == "state"}
+
+    def _refusal(self, given: dict[str, Any]) -> str:
+        reason = self._obstacle(given)
+        if not reason and state.tracked(given.values()):
+            if self.plan is not None:
+                reason = "a plan has no gradients; wanted a call under torch.no_grad()"
+            elif self.profile != _INVARIANT and (self.profile, self.rule) != (
+                DEFAULT_PROFILE,
+                "chunked",
+            ):
+                reason = f"{self.profile} has no gradients for the {self.rule} rule"
+        if reason:
+            raise NotImplementedError(f"lastbit.patch cannot serve {self.title}: {reason}")
+        return ""
+
+    def _require_parity(self, call: Call) -> None:
+        """There is no eager to agree with."""
+
+    def kernel(self, call: Call) -> Results:
+        if self.plan is None:
+            out, final, gap = self._run(call)
+            if gap:
+                warn_of_gap(self.title, gap)
+        else:
+            out, final = simulate.gated_delta_rule(
+                *call[:5],
+                initial_state=call.initial_state,
+                output_final_state=call.output_final_state,
+                use_qk_l2norm_in_kernel=call.use_qk_l2norm_in_kernel,
+                rule=self.rule,
+                profile=self.profile,
+                **self.plan,
+            )
+        with self.record.lock:
+            self.record.calls[self.op] += 1
+        return out, final
+
+    def gradients(self, call: Call, upstream: Upstream) -> Gradients:
+        found, gap = self._run_back(call, upstream)
+        if gap:
+            warn_of_gap(f"the gradients of {self.title}", gap)
+        return found

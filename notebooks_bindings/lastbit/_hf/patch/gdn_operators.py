@@ -1,0 +1,89 @@
+"""A call of HF's gated delta rule as an autograd node, and as operators for torch.compile.
+
+Whether a kernel can serve a call depends on sizes that a graph may not know. So these only hand the
+call to its swap, which decides when they run. In a graph, results and gradients are row-major.
+"""
+
+from typing import NamedTuple, Protocol
+
+from lastbit._base.arrays import Array
+from lastbit._ops.gdn.backward import Gradients
+from lastbit._ops.gdn.call import results_like
+from lastbit._ops.gdn.records import GdnInputs
+from lastbit._torch import library
+from lastbit._torch.operator import Derivative, Operator
+
+from .swap import SWAPS
+
+ARRAYS = ("query", "key", "value", "g", "beta", "initial_state")
+Results = tuple[Array, Array | None]
+
+
+class Call(NamedTuple):
+    """HF's arguments, under HF's names."""
+
+    query: Array
+    key: Array
+    value: Array
+    g: Array
+    beta: Array
+    initial_state: Array | None = None
+    output_final_state: bool = False
+    use_qk_l2norm_in_kernel: bool = False
+    chunk_size: int = 64
+
+    def inputs(self) -> GdnInputs:
+        return GdnInputs(self.query, self.key, self.value, self.g, self.beta, self.initial_state)
+
+
+class Upstream(NamedTuple):
+    grad_out: Array | None
+    grad_final_state: Array | None
+
+
+class Server(Protocol):
+    def kernel(self, call: Call) -> Results: ...
+    def gradients(self, call: Call, upstream: Upstream) -> Gradients: ...
+
+
+def _run_node(call: Call, swap: Server) -> Results:
+    return swap.kernel(call)
+
+
+def _run(call: Call, token: str) -> Results:
+    out, state = SWAPS[token].serve(call)
+    return out.contiguous(), None if state is None else state.contiguous()
+
+
+def _run_back(call: Call, upstream: Upstream, token: str) -> Gradients:
+    found = SWAPS[token].gradients(call, upstream)
+    q, k, v, g, beta, state = (x if x is None else x.contiguous() for x in found)
+    return q, k, v, g, beta, state
+
+
+def _shapes_back(call: Call, *_: object) -> tuple[Array | None, ...]:
+    arrays = call.inputs()[: len(ARRAYS)]
+    return tuple(x if x is None else x.new_empty(x.shape) for x in arrays)
+
+
+def _backward(
+    grads: tuple[Array | None, ...], call: Call, swap: Server | str
+) -> dict[str, Array | None]:
+    upstream = Upstream(grads[0], grads[1] if call.output_final_state else None)
+    if isinstance(swap, str):
+        found = library.call(_RULE_BACK, call, upstream, swap)
+    else:
+        found = swap.gradients(call, upstream)
+    return {x: y for x, y in zip(ARRAYS, found, strict=True) if getattr(call, x) is not None}
+
+
+_DERIVATIVE = Derivative((ARRAYS, ARRAYS[1:]), ARRAYS, _backward)
+# The node holds its swap, so a backward pass may come after the patch is undone.
+NODE = Operator("gated_delta_rule", _run_node, None, derivative=_DERIVATIVE)
+RULE = Operator(
+    "patched_gated_delta_rule",
+    _run,
+    lambda call, _: results_like(call.inputs(), call.output_final_state),
+    derivative=_DERIVATIVE,
+)
+_RULE_BACK = Operator("patched_gated_delta_rule_backward", _run_back, _shapes_back)
