@@ -6,6 +6,7 @@
 #include "lastbit/conv.hpp"
 #include "lastbit/float_environment.hpp"
 #include "lastbit/gdn.hpp"
+#include "lastbit/gdn_backward.hpp"
 #include "lastbit/names.hpp"
 #include "lastbit/oracle.hpp"
 #include "lastbit/profile.hpp"

@@ -5,6 +5,7 @@
 
 #include "kernels/arith/gdn_backward.hpp"
 #include "kernels/cuda/gdn/backward/backward.hpp"
+#include "src/common/call.hpp"
 #include "src/common/layouts.hpp"
 #include "src/common/on_gpu.hpp"
 #include "src/gdn/arguments.hpp"
@@ -150,7 +151,10 @@ Parity gdn_gradient_parity(const GdnInputs& inputs, const GdnOutputs& upstream,
 Parity chunk_gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs& upstream,
                                        const GdnGradients& gradients, const GdnOptions& options,
                                        const Context& context) {
+  Call call(context);
   const GdnBackwardProblem problem = backward_problem(inputs, upstream, gradients, options);
+  const auto& [q, k, v, g, beta, state] = gradients;
+  call.protect({q, k, v, g, beta, state});
   const arith::GdnPlan plan = plan_for(followed(options), problem, arith::gradient_chunk);
   if (inputs.q.device == cpu_device) {
     cpu::chunked_gdn_backward(problem, plan, context);

@@ -8,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "lastbit/gdn_backward.hpp"
 #include "lastbit/lastbit.h"
 #include "lastbit/lastbit.hpp"
 
