@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from lastbit import cases
 from lastbit._base.compare import compare
+from lastbit._base.profiles import FLA_PROFILE
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, number, percent
 
@@ -18,11 +19,12 @@ DECAY = 0.02
 OTHERS: dict[str, _plans.Plan] = {
     "recurrent against chunked": {"rule": "recurrent"},
     "4.57 against 5.17": _plans.OLD_EAGER,
+    "FLA against eager": {"profile": FLA_PROFILE},
 }
 
 
 def gdn_gaps(*, seed: int = 0, progress: Progress = True) -> Study:
-    """How far HF's chunked rule is from its recurrent one, and transformers 4.57 from 5.17."""
+    """How far HF's chunked rule is from its recurrent one, 5.17 from 4.57, and eager from FLA."""
     rows = []
     for tokens in steps(LENGTHS, progress, "GDN gaps"):
         inputs = cases.gated_delta_rule(tokens=tokens, decay=DECAY, seed=seed)
@@ -39,14 +41,14 @@ def gdn_gaps(*, seed: int = 0, progress: Progress = True) -> Study:
                     "state_gap": state.rel_l2_error,
                 }
             )
-    rule, release = select(rows, tokens=LENGTHS[-1])
+    rule, release, fla = select(rows, tokens=LENGTHS[-1])
     return Study(
         "GDN: HF against itself",
         f"At {LENGTHS[-1]:,} tokens, the recurrent rule that serves a model and the chunked rule "
         f"that trains it differ in {_gap(rule)}, and transformers 4.57 and 5.17 differ in "
-        f"{_gap(release)}.",
+        f"{_gap(release)}. FLA 0.6 and HF eager differ in {_gap(fla)}.",
         f"The inputs are {_plans.heads_of(inputs)}, with random keys and a mean g of -{DECAY}. "
-        "Both sides of a pair are HF eager's arithmetic on Hopper, with BF16 outputs and FP32 "
+        "Both sides of a pair have the bits that they have on Hopper, with BF16 outputs and FP32 "
         "states. A gap is the L2 norm of the difference, relative to that of the chunked rule of "
         "5.17. Releases up to 5.16 normalise q and k in BF16, and later ones in FP32. A gap of "
         "zero is not drawn.",
@@ -81,5 +83,5 @@ def _draw(rows: list[Row]) -> Figure:
         _plot.lines(axes, both, "tokens", y, "line", hold)
         _plot.doubling_axis(axes, "sequence length (tokens)", LENGTHS)
     bits.yaxis.set_major_formatter("{x:g}")
-    _plot.legend(figure, 2)
+    _plot.legend(figure, 3)
     return figure

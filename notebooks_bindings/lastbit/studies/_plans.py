@@ -6,9 +6,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lastbit import oracle, simulate
+from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array
+from lastbit._base.profiles import FLA_PROFILE
 from lastbit._base.tabular import Row
+from lastbit._ops.gdn.call import (
+    GdnInputs,
+    GdnOptions,
+    chunk_gated_delta_rule,
+    recurrent_gated_delta_rule,
+)
 
 from ._kernel import Kernel, results
 from ._shared import PRECISIONS, Inputs, error
@@ -45,13 +52,13 @@ def together(plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
     """The plans, each two and all of them where they do not clash, and each narrow state as a
     server keeps it: rounded at every token."""
     named(plans)
-    chunked = [plan for plan in plans if plan.get("rule") != "recurrent"]
+    chunked = [x for x in plans if x.get("rule") != "recurrent" and x.get("profile") != FLA_PROFILE]
     more = [{"rule": "recurrent", "state": x["state"]} for x in chunked if "state" in x]
     for group in (*itertools.combinations(chunked, 2), chunked):
         merged = {key: x for plan in group for key, x in plan.items()}
         if all(plan.items() <= merged.items() for plan in group):
             more.append(merged)
-    return (*plans, *(plan for plan in more if plan not in plans))
+    return (*plans, *(plan for plan in more if plan and plan not in plans))
 
 
 def first_holding(plan: Plan, others: Mapping[str, Plan]) -> str | None:
@@ -72,7 +79,17 @@ def truth(inputs: Inputs) -> Result:
 
 def run(inputs: Inputs, plan: Plan, dtype: str | None = "float32") -> Result:
     """By default the output stays in FP32: its last cast would hide every smaller error."""
-    return simulate.gated_delta_rule(**inputs, **plan, output_final_state=True, dtype=dtype)
+    if plan.get("profile") != FLA_PROFILE:
+        return simulate.gated_delta_rule(**inputs, **plan, output_final_state=True, dtype=dtype)
+    if plan.keys() - {"profile", "rule"}:
+        raise ValueError(f"plan: got {dict(plan)}, wanted at most a rule beside FLA's profile")
+    rule = plan.get("rule", "chunked")
+    arrays = GdnInputs(**{name: x for name, x in inputs.items() if name in GdnInputs._fields})
+    options = GdnOptions(inputs.get("use_qk_l2norm_in_kernel", False), profile=FLA_PROFILE)
+    if gap := _core.gdn_parity_gap(rule, arrays, options):
+        raise ValueError(f"plan: got FLA's profile, wanted a case inside its envelope: {gap}")
+    twin = recurrent_gated_delta_rule if rule == "recurrent" else chunk_gated_delta_rule
+    return twin(**inputs, output_final_state=True, profile=FLA_PROFILE)  # FLA casts as it stores
 
 
 def errors(result: Result, true: Result) -> Row:

@@ -16,8 +16,8 @@ from lastbit._base.tabular import Row
 from ._shared import KERNEL, distinct, select
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart; the markers differ too.
-COLOURS = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#E69F00")
-MARKERS = (("o", 9), ("s", 4.5), ("^", 7), ("D", 4.5), ("v", 7))  # none can hide another
+COLOURS = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = (("o", 9), ("s", 4.5), ("^", 7), ("D", 4.5), ("v", 7), ("+", 9))  # none hides another
 GUIDE: dict[str, Any] = {"color": "#555555", "linestyle": "--", "linewidth": 1}
 GRID = "#e6e6e6"
 ERROR = "relative L2 error"

@@ -183,6 +183,17 @@ def test_a_narrow_state_is_also_rounded_as_a_server_rounds_it():
     assert server["error"] > 2 * one(study, "answers", subject="state=bfloat16")["error"]
 
 
+def test_flas_profile_is_a_plan_inside_its_envelope_only():
+    plan, case = {"profile": "fla-0.6-hopper"}, cases.gated_delta_rule(tokens=70, key_size=64)
+    out, _ = lb.chunk_gated_delta_rule(**case, **plan)
+    row = one(studies.what_if(plan, case=case), "errors", plan="profile=fla-0.6-hopper")
+    true, _ = lb.oracle.gated_delta_rule(**case)
+    assert row["output_error"] == pytest.approx(distance(out, true))
+    assert len(studies.gdn_cases([case], plan, {"chunk_size": 32}).tables["answers"]) == 2
+    with pytest.raises(ValueError, match="wanted a case inside its envelope"):
+        studies.what_if(plan, case=cases.gated_delta_rule(**SMALL))
+
+
 def test_a_kernels_fault_is_placed_in_its_packed_sequence():
     def kernel(q, k, v, g, beta, **options):
         out, state = lb.simulate.gated_delta_rule(q, k, v, g, beta, **options)
