@@ -39,8 +39,16 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def warnings_raise() -> bool:
+    """Whether a ParityWarning may be an error. An op that writes in place must then warn first."""
+    for each in warnings.filters:
+        if each[0] == "error" and issubclass(ParityWarning, each[2]):
+            return True
+    return False
+
+
 def warn_of_gap(subject: str, gap: str) -> None:
-    if not _unwarned.get():
+    if gap and not _unwarned.get():
         warn(f"{subject}: bit parity with eager is not promised, because {gap}", ParityWarning)
 
 

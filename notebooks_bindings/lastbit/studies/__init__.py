@@ -13,6 +13,7 @@ finding, plots and tables. Where a study takes them:
 from ._angles import rope_angles
 from ._cases import gdn_cases, inverse_cases, rope_cases
 from ._gaps import gdn_gaps
+from ._gradients import gdn_gradients
 from ._inverse import inverse
 from ._length import gdn_length
 from ._map import gdn_map
@@ -25,6 +26,7 @@ __all__ = [
     "Study",
     "gdn_cases",
     "gdn_gaps",
+    "gdn_gradients",
     "gdn_length",
     "gdn_map",
     "gdn_stages",

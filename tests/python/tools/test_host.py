@@ -120,6 +120,16 @@ def test_a_link_a_pipe_and_permissions_outlive_a_write(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+@pytest.mark.parametrize("rule", [lb.chunk_gated_delta_rule, lb.gated_delta_rule])
+def test_a_warning_that_raises_leaves_the_state_as_it_was(rule):
+    case = lb.cases.gated_delta_rule(tokens=1, key_size=20, with_state=True)
+    before = case["initial_state"].copy()
+    warnings.simplefilter("error")
+    with pytest.raises(lb.ParityWarning):
+        rule(**case, inplace_state=True)
+    lb.assert_bit_equal(case["initial_state"], before)
+
+
 def test_every_filter_sees_a_warning_whatever_came_before():
     case = lb.cases.causal_conv1d(tokens=1, with_bias=True)
     warnings.simplefilter("ignore")

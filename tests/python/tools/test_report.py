@@ -19,7 +19,7 @@ from lastbit.studies._shared import select
 MARKUP = '<img src=x onerror="document.title=1"> & $\\nosuch$ 層'
 STANDARD = [
     *("headline", "rope_rounding", "rope_angles", "gdn_length", "gdn_gaps", "gdn_map"),
-    *("gdn_stages", "what_if", "inverse"),
+    *("gdn_stages", "gdn_gradients", "what_if", "inverse"),
 ]
 KERNELS = """
 import lastbit as lb
@@ -99,7 +99,7 @@ def test_the_command_prints_the_headline_its_progress_and_the_findings(run, data
     assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json"]
     assert done.stdout.startswith("Every token of 2 GDN cases was run.")
     assert "\nop " in done.stdout
-    assert "[12/12] inverse" in done.stderr
+    assert "[13/13] inverse" in done.stderr
     assert "Warning" not in done.stderr
     assert data["sections"]["inverse"]["finding"] in " ".join(done.stdout.split())
 
@@ -170,7 +170,7 @@ def test_the_page_in_a_browser(run, data):
         findings = page.locator("section > h2 + .finding").all_text_contents()
         assert findings == [section["finding"] for section in data["sections"].values()]
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == page.locator("figure").count() == 16
+        assert len(widths) == page.locator("figure").count() == 17
         assert min(widths) > 500
         assert page.locator("td").get_by_text(MARKUP, exact=True).count() > 0
         assert page.locator("#left-out li").all_text_contents() == data["left_out"]

@@ -183,6 +183,13 @@ def test_a_narrow_state_is_also_rounded_as_a_server_rounds_it():
     assert server["error"] > 2 * one(study, "answers", subject="state=bfloat16")["error"]
 
 
+def test_gradients_are_as_accurate_as_their_dtype_allows():
+    study = studies.gdn_gradients(cases.gated_delta_rule(**SMALL))
+    errors = {row["gradient"]: row["error"] for row in study.tables["errors"]}
+    assert errors.pop("g") < 1e-5  # g is FP32, and the others BF16
+    assert errors == pytest.approx(dict.fromkeys(("q", "k", "v", "beta"), 1.7e-3), rel=0.2)
+
+
 def test_flas_profile_is_a_plan_inside_its_envelope_only():
     plan, case = {"profile": "fla-0.6-hopper"}, cases.gated_delta_rule(tokens=70, key_size=64)
     out, _ = lb.chunk_gated_delta_rule(**case, **plan)

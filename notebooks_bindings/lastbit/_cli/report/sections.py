@@ -116,6 +116,7 @@ def survey(asked: Request) -> dict[str, Section]:
         "gdn_gaps": lambda _: public.gdn_gaps(seed=seed),
         "gdn_map": lambda done: _map_with_heads(done, asked),
         "gdn_stages": lambda _: public.gdn_stages(seed=seed),
+        "gdn_gradients": lambda _: public.gdn_gradients(seed=seed),
         "what_if": lambda _: public.what_if(seed=seed),
         "inverse": lambda _: public.inverse(kernel=inverse, seed=seed),
     }

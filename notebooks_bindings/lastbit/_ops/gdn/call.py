@@ -2,7 +2,7 @@
 
 from lastbit import _core
 from lastbit._base.arrays import Array, empty_like, indices
-from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE, warn_of_gap
+from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE, warn_of_gap, warnings_raise
 from lastbit._torch import dispatch
 from lastbit._torch.operator import Operator
 from lastbit._torch.state import refuse_gradients, tracked
@@ -11,13 +11,25 @@ from .backward import DERIVATIVE
 from .records import GdnInputs as GdnInputs
 from .records import GdnOptions as GdnOptions
 
+_RULES = {
+    "chunk_gated_delta_rule": "chunked",
+    "recurrent_gated_delta_rule": "recurrent",
+    "gated_delta_rule": None,
+}
+
+
+def _warn(rule: str, inputs: GdnInputs, gap: str) -> None:
+    warn_of_gap(f"{rule} at K={inputs.q.shape[-1]}, V={inputs.v.shape[-1]}", gap)
+
 
 def _run(
     inputs: GdnInputs, options: GdnOptions, rule: str, with_state: bool, in_place: bool
 ) -> tuple[Array, Array | None]:
+    if in_place and warnings_raise():
+        _warn(rule, inputs, _core.gdn_parity_gap(_RULES[rule], inputs, options))
     out, state, gap = getattr(_core, rule)(inputs, options, with_state, in_place)
     if gap:
-        warn_of_gap(f"{rule} at K={inputs.q.shape[-1]}, V={out.shape[-1]}", gap)
+        _warn(rule, inputs, gap)
     return out, None if in_place else state
 
 
@@ -25,9 +37,8 @@ def results_like(inputs: GdnInputs, with_state: bool) -> tuple[Array, Array | No
     q, v, offsets = inputs.q, inputs.v, inputs.cu_seqlens
     sequences = q.shape[0] if offsets is None else offsets.shape[0] - 1
     state_shape = (sequences, v.shape[-2], q.shape[-1], v.shape[-1])
-    return empty_like(q, None, v.shape), empty_like(
-        q, "float32", state_shape
-    ) if with_state else None
+    out = empty_like(q, None, v.shape)
+    return out, empty_like(q, "float32", state_shape) if with_state else None
 
 
 RULE = Operator(
