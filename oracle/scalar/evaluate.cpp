@@ -13,7 +13,8 @@ constexpr std::uint8_t error_open = 2;
 /// that have lost more bits, but would more often cost a run at the next precision.
 double doubt_window(int precision, DType dtype, int cancelled) {
   const int spare_bits = precision - Encoding::of(dtype).digits;
-  return std::ldexp(1.0, std::min(0, cancelled - std::max(24, spare_bits / 2)));
+  const int exponent = std::min(0, cancelled - std::max(24, spare_bits / 2));
+  return std::bit_cast<double>(static_cast<std::uint64_t>(1023 + exponent) << 52);
 }
 
 /// A nonzero error is never stored as 0.
@@ -27,9 +28,9 @@ std::uint64_t error_bits(const S& error) {
 void Sink::begin(int precision) {
   working_ = running_ = precision;
   if (!wanted()) return;
-  const bool rounds = precision > 53 || target_.value.dtype != DType::float64;
+  copies_ = copies_ && precision == 53 && !target_.error.given();
   const auto count = static_cast<std::size_t>(target_.value.size());
-  if (rounds || target_.error.given()) open_.resize(count);
+  if (!copies_) open_.resize(count);
   if (precision > 53 && target_.error.given()) packed_.resize(count * packed_size(precision));
 }
 
@@ -51,7 +52,7 @@ void Sink::take(const Place& place, const S& x, int cancelled) {
   std::uint8_t left = 0;
   if ((open & value_open) != 0 && write_value(place, x, cancelled)) left |= value_open;
   if ((open & error_open) != 0 && write_error(place, x)) left |= error_open;
-  if (!plain()) open_[place.flat] = left;
+  if (!open_.empty()) open_[place.flat] = left;
 }
 
 template <class S>

@@ -36,15 +36,21 @@ class Sink {
     template <class S>
     void put(Index i, const S& x, int cancelled = 0) const {
       const auto& [value, error] = sink_.target_;
-      if (needs(i))
-        sink_.take({first_ + i, value_ + i * step(value), error_ + i * step(error)}, x, cancelled);
+      if constexpr (std::is_same_v<S, double>) {
+        if (sink_.copies_) {
+          std::memcpy(elements<double>(value) + value_ + i * step(value), &x, sizeof x);
+          return;
+        }
+      }
+      if (!needs(i)) return;
+      sink_.take({first_ + i, value_ + i * step(value), error_ + i * step(error)}, x, cancelled);
     }
 
     template <class Values>
     void put_all(const Values& values) const {
       const View& value = sink_.target_.value;
       if constexpr (std::is_same_v<std::decay_t<decltype(values(0))>, double>) {
-        if (sink_.plain() && value.given() && value.dtype == DType::float64) {
+        if (sink_.copies_) {
           char* to = elements<char>(value) + value_ * Index{sizeof(double)};
           const Index bytes = step(value) * Index{sizeof(double)};
           for (Index i = 0, count = sink_.width_; i < count; ++i) {  // nothing to round
@@ -107,8 +113,6 @@ class Sink {
   };
 
   [[nodiscard]] bool first_run() const { return running_ == working_; }
-  /// No element can be open.
-  [[nodiscard]] bool plain() const { return open_.empty(); }
 
   template <class S>
   void take(const Place& place, const S& x, int cancelled);
@@ -120,6 +124,7 @@ class Sink {
 
   Target target_;
   Index width_;
+  bool copies_ = wanted() && target_.value.dtype == DType::float64;  ///< doubles go in as they are
   int working_ = 53;
   int running_ = 53;
   std::vector<std::uint8_t> open_;  ///< what is open of each element, as flags

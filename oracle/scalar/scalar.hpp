@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -75,22 +76,30 @@ inline std::uint64_t encode(const Ball& x, DType dtype) {
   return encode(x.head(), dtype, x.lost());
 }
 
+/// Which power of two x is nearest below, up to a constant. Subnormal doubles all count as one.
+inline int binade(double x) { return static_cast<int>(std::bit_cast<std::uint64_t>(x) << 1 >> 53); }
+template <unsigned bits>
+int binade(const Wide<bits>& x) {
+  int exponent = 0;
+  frexp(x, &exponent);
+  return exponent;
+}
+
 /// How many leading bits a sum has lost to cancellation, given its largest term or any bound on it.
 template <class S>
 int cancelled_bits(const S& sum, const S& largest) {
-  using std::frexp, std::isinf, std::isnan;
-  if constexpr (std::is_same_v<S, Ball>) {
-    return 0;  // nothing is done about it
-  } else {
-    constexpr int all = 1024;
-    if (isinf(sum) || isnan(sum)) return all;  // it may only have overflowed
-    if (sum == 0) return largest == 0 ? 0 : all;
-    int before = 0;
-    int after = 0;
-    frexp(largest, &before);
-    frexp(sum, &after);
-    return std::clamp(before - after, 0, all);
-  }
+  using std::isinf, std::isnan;
+  constexpr std::int64_t all = 1024;
+  if (isinf(sum) || isnan(sum)) return all;  // it may only have overflowed
+  if (sum == 0) return largest == 0 ? 0 : all;
+  return static_cast<int>(
+      std::clamp<std::int64_t>(std::int64_t{binade(largest)} - binade(sum), 0, all));
+}
+
+/// A ball's radius holds what it has lost.
+template <>
+inline int cancelled_bits(const Ball& /*sum*/, const Ball& /*largest*/) {
+  return 0;
 }
 
 void write_bits(const View& view, Index offset, std::uint64_t bits);
