@@ -1,5 +1,8 @@
 // lastbit._core. It is private: the package's Python functions are the API.
+#include <optional>
+
 #include "arguments.hpp"
+#include "lastbit/float_environment.hpp"
 #include "lastbit/random.hpp"
 #include "tiles.hpp"
 
@@ -32,6 +35,17 @@ void fill(py::handle array, std::uint64_t seed, py::handle distribution, double 
   run_on(cpu_device, array, {}, [&](const Context& context) { fill_random(view, how, context); });
 }
 
+/// `DefaultFloatEnvironment` as a context manager.
+void bind_float_environment(py::module_& module) {
+  struct Scope {
+    std::optional<DefaultFloatEnvironment> environment;
+  };
+  py::class_<Scope>(module, "DefaultFloatEnvironment", py::module_local())
+      .def(py::init())
+      .def("__enter__", [](Scope& scope) { scope.environment.emplace(); })
+      .def("__exit__", [](Scope& scope, const py::args&) { scope.environment.reset(); });
+}
+
 }  // namespace
 }  // namespace lastbit::python
 
@@ -46,6 +60,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("choices") = py::dict();
   export_choices(module, "dtype", names_of(lastbit::DType{}));
   export_choices(module, "distribution", names_of(lastbit::Distribution{}));
+  bind_float_environment(module);
   bind_compare(module);
   bind_conv(module);
   bind_gdn(module);

@@ -10,6 +10,7 @@
 
 #include "lastbit/lastbit.h"
 #include "lastbit/lastbit.hpp"
+#include "src/c_abi/common.hpp"
 
 namespace lastbit {
 namespace {
@@ -358,6 +359,30 @@ TEST_CASE("C ABI: bad arrays and options are named, and nothing is written") {
     refuses(out.c.device, LASTBIT_CUDA_0, LASTBIT_CUDA_ERROR, "CPU-only");
   }
   CHECK(out.values == before);
+}
+
+TEST_CASE("C ABI: a struct that has grown accepts an older header's, and reads no further") {
+  struct Older {
+    std::size_t size;
+    std::int64_t first;
+  };
+  struct Grown {
+    std::size_t size;
+    std::int64_t first;
+    std::int64_t added;
+  };
+  const auto read = [](const void* given) {
+    return c_abi::read_struct("args", static_cast<const Grown*>(given),
+                              LASTBIT_SIZE_THROUGH(Grown, first));
+  };
+  Grown given{sizeof(Older), 5, 7};
+  CHECK((read(&given).first == 5 && read(&given).added == 0));
+  given.size = sizeof given;
+  CHECK(read(&given).added == 7);
+  for (const std::size_t size : {sizeof(Older) - 8, sizeof(Older) + 4}) {
+    given.size = size;
+    CHECK_THROWS_AS(read(&given), ValueError);
+  }
 }
 
 TEST_CASE("C ABI: a newer header's structs work until a new field is set") {
