@@ -7,10 +7,11 @@ cannot call.
 from . import adapters
 from ._check import check, declare, replay
 from ._exchange import export_cases, verify_cases
-from ._verdict import Accuracy, Finding, Part, Verdict
+from ._verdict import Accuracy, Coverage, Finding, Part, Verdict
 
 __all__ = [
     "Accuracy",
+    "Coverage",
     "Finding",
     "Part",
     "Verdict",

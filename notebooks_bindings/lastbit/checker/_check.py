@@ -1,40 +1,36 @@
 """Checks a kernel that Python can call."""
 
 import os
-import re
-import tempfile
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from lastbit._base.arrays import DTypeLike, is_tensor, to_numpy
+from lastbit._base.arrays import DTypeLike
 from lastbit._base.progress import Progress, reporting
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
+from lastbit._ops.tables.hf_config import ConfigLike
 
-from ._contract import EXACT_AS_FUNCTION, PRECISIONS, one_of
-from ._examination import Examination
+from ._contract import EXACT_AS_FUNCTION, one_of
+from ._diagnosis.opening import opening
+from ._grading.examination import Examination
 from ._invariance import invariance_of
 from ._judge import judge
 from ._kernel import DECLARATION, Function, Handling, Host, Kernel
 from ._loading import Source, hosted, names_a_kernel
-from ._op import Need, Op
+from ._op import Need
 from ._ops import OPS, op_for
-from ._run import run
-from ._shrink import shrink
-from ._trial import Fault, Trial
-from ._verdict import Finding, Verdict
+from ._run import Run, repeat
+from ._saving import Saver, SaveTo
+from ._trial import Trial
+from ._user_cases import Cases, trial_in, user_trials
+from ._verdict import Verdict
 
 Declared = TypeVar("Declared", bound=Function)
-Cases: TypeAlias = Iterable[PathLike | Case | Mapping[str, Any]]
-SaveTo: TypeAlias = PathLike | Literal[False] | None
 
-MAX_CASE_ELEMENTS = 2**28
 _DAY = 86400
 
 
@@ -72,6 +68,9 @@ def check(
     progress: Progress = True,
     isolate: bool = False,
     timeout: float | None = None,
+    quick: bool | None = None,
+    budget: float | None = None,
+    like: ConfigLike | None = None,
 ) -> Verdict:
     """Says whether a kernel is right and, if it is not, why. There is no tolerance to choose.
 
@@ -86,7 +85,7 @@ def check(
 
             It may be named as `lastbit check` names it, such as "libmine.so:symbol", and then
             runs in a child process.
-        dtypes: Those of the inputs. The first gets the whole suite, the others its hard cases.
+        dtypes: Those of the inputs. The first is the usual one, and the others are crossed in.
         sizes: Head or matrix sizes. A pair is (K, V), or RoPE's (head size, rotary width).
         heads: The only head count that it takes. A pair is (value or query heads, key heads).
         max_tokens, token_multiple: The lengths that a GDN kernel takes. It is fed longer cases in
@@ -110,6 +109,9 @@ def check(
             finding and the check goes on.
         timeout: The seconds after which a call counts as a hang; 120 by default. It implies
             `isolate`.
+        quick: Leave out the large cases, and those that cross several properties.
+        budget: The seconds for which to go on with fresh random cases, if the suite passes.
+        like: A model's config, or the path of its config.json, for `sizes`, `heads` and `dtypes`.
     """
     options = {
         "dtypes": dtypes,
@@ -127,11 +129,16 @@ def check(
         "exact": exact,
         "seed": seed,
         "timeout": timeout,
+        "quick": quick,
+        "like": like,
     }
+    if budget is not None and not (isinstance(budget, int | float) and 0 <= budget <= _DAY):
+        raise ValueError(f"budget: got {budget!r}, wanted 0 to {_DAY} seconds")
     with ExitStack() as stack, np.errstate(all="ignore"):
         kernel, original = _kernels(stack, op, fn, options, isolate)
-        trials = [*kernel.op.trials, *user_trials(kernel.op, cases)]
-        return _run(kernel, original, trials, left_out(kernel.op), save_to, progress)
+        own, saver = user_trials(kernel.op, cases), Saver(save_to, kernel)
+        with reporting(progress, f"checking {kernel.name}", delay=1.0) as report:
+            return _checked(kernel, original, own, budget or 0, saver, report or (lambda _: None))
 
 
 def replay(
@@ -158,72 +165,10 @@ def replay(
             trial = replace(trial_in(loaded, str(case)), features=())
         else:
             (trial,) = user_trials(kernel.op, [loaded])
-        return _run(kernel, original, [trial], {}, save_to, False)
-
-
-def trial_in(case: Case, source: str) -> Trial:
-    try:
-        return Trial.from_notes(case.notes["trial"], case.inputs)
-    except (KeyError, TypeError):
-        raise ValueError(
-            f"{source}: got a case with no trial, wanted one of the checker's"
-        ) from None
-
-
-def left_out(op: Op) -> dict[str, str]:
-    """The features that no case of the suite tries, and why."""
-    tried = {feature for trial in op.trials for feature in trial.features}
-    reasons = {}
-    for feature in op.features:
-        if feature in op.contract.lacks:
-            reasons[feature] = "declared as lacking"
-        elif not op.tries(feature):
-            reasons[feature] = "tried only if declared"
-        elif feature in op.contract.supports and feature not in tried:
-            raise ValueError(f"supports: got {feature!r}, wanted one that the other options allow")
-        elif feature not in tried:
-            reasons[feature] = "the other options leave no case"
-    return reasons
-
-
-def user_trials(op: Op, cases: Cases) -> list[Trial]:
-    several = not isinstance(cases, str | os.PathLike | Case | Mapping)
-    if several and not isinstance(cases, Iterable):
-        raise TypeError(f"cases: got {type(cases).__name__}, wanted dicts, Cases or paths")
-    trials = []
-    for i, given in enumerate(cases if several else [cases]):
-        case = case_file.load(given) if isinstance(given, str | os.PathLike) else given
-        if isinstance(case, Case) and case.op != op.name:
-            raise ValueError(f"cases[{i}]: got a case of {case.op}, wanted one of {op.name}")
-        if not isinstance(case, Case | Mapping):
-            raise TypeError(f"cases[{i}]: got {type(case).__name__}, wanted a dict, Case or path")
-        label, inputs = (case.label, case.inputs) if isinstance(case, Case) else ("", case)
-        name = "-".join(["user", str(i), *re.findall(r"[A-Za-z0-9]+", label[:60])])
-        try:
-            recipe = case_file.captured_recipe(case) if isinstance(case, Case) else None
-            trials.append(_user_trial(op, name, inputs, recipe))
-        except KeyError as error:
-            raise ValueError(
-                f"cases[{i}]: got no {error}, wanted all inputs of {op.name}"
-            ) from None
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"cases[{i}]: {error}") from None
-    return trials
-
-
-def _user_trial(
-    op: Op, name: str, given: Mapping[str, Any], recipe: Mapping[str, Any] | None
-) -> Trial:
-    arrays = {n: to_numpy(x) for n, x in given.items() if is_tensor(x) or isinstance(x, np.ndarray)}
-    sizes = [x.size for x in arrays.values()]
-    if 0 in sizes or sum(sizes) > MAX_CASE_ELEMENTS:
-        got = "an empty array" if 0 in sizes else f"{sum(sizes)} elements"
-        raise ValueError(f"got {got}, wanted 1 to {MAX_CASE_ELEMENTS} elements")
-    inputs = {**given, **arrays}
-    inputs, dtype = op.adopt(inputs if recipe is None else op.from_model(inputs, recipe))
-    trial = Trial(name, "user", one_of("dtype", dtype, PRECISIONS), inputs)
-    op.reference(trial).truth  # noqa: B018 (the oracle checks the shapes)
-    return trial
+        saver = Saver(save_to, kernel)
+        repeat(kernel, outcome := kernel.call(trial))
+        examination = Examination(kernel.op, [outcome], None, lambda _: None)
+        return judge(examination, kernel.name, {}, saver, original)
 
 
 def kernel_in(host: Host, op: str, options: Mapping[str, Any]) -> Kernel:
@@ -263,63 +208,26 @@ def _kernels(
     return kernel, Kernel(kernel.op, theirs, handling)
 
 
-class Saver:
-    """Turns faults into findings, each with its case, shrunk if the kernel can be called."""
-
-    def __init__(self, save_to: SaveTo, kernel: Kernel | None) -> None:
-        if not (save_to is None or save_to is False or isinstance(save_to, str | os.PathLike)):
-            raise TypeError(f"save_to: got {save_to!r}, wanted a folder, None or False")
-        if save_to and Path(save_to).is_file():
-            raise NotADirectoryError(f"save_to: got the file {save_to}, wanted a folder")
-        self.save_to = save_to
-        self.kernel = kernel
-
-    def __call__(self, examination: Examination, fault: Fault) -> Finding:
-        op, trial = examination.op, fault.trial
-        finding = Finding(fault.part, fault.kind, fault.name, fault.evidence, None, None)
-        if trial is None:
-            return finding
-        if self.kernel and fault.shown_by and len(examination.outcomes) > 1:
-            trial = shrink(self.kernel, trial, fault.shown_by)
-        contract = op.contract.options() | {"precision": examination.accepted(trial)}
-        notes = {"trial": trial.notes(), "contract": contract}
-        inputs = {n: x.copy() if isinstance(x, np.ndarray) else x for n, x in trial.inputs.items()}
-        case = Case(op.name, f"{fault.kind}: {fault.name}", inputs, notes)
-        if self.save_to is False:
-            return replace(finding, case=case)
-        self.save_to = self.save_to or tempfile.mkdtemp(prefix="lastbit-")
-        # The digest keeps another kernel's or seed's case from taking this one's place.
-        digest = zlib.crc32(repr((notes, fault.evidence)).encode())
-        name = f"{op.name}-{fault.name.replace(' ', '-')}-{digest:08x}.safetensors"
-        try:
-            return replace(finding, case=case, path=case_file.write(Path(self.save_to, name), case))
-        except OSError as error:  # the verdict is worth more than the file
-            return replace(finding, case=case, evidence=f"{fault.evidence}\nNot saved: {error}")
-
-
-def _run(
+def _checked(
     kernel: Kernel,
     original: Kernel | None,
-    trials: Sequence[Trial],
-    untested: Mapping[str, str],
-    save_to: SaveTo,
-    progress: Progress,
+    own: Sequence[Trial],
+    budget: float,
+    saver: Saver,
+    advance: Callable[[float], None],
 ) -> Verdict:
-    saver = Saver(save_to, kernel)
-    with reporting(progress, f"checking {kernel.name}", delay=1.0) as report:
-        advance = report or (lambda _: None)
-        outcomes, refused = run(kernel, trials, lambda done: advance(0.6 * done))
-        verdict = judge(
-            kernel.op,
-            kernel.name,
-            outcomes,
-            {**refused, **untested},
-            saver,
-            lambda d: advance(0.6 + 0.3 * d),
-            original,
-        )
-        if len(trials) > 1 and all(finding.part == "parity" for finding in verdict.findings):
-            holds, notes = invariance_of(kernel, outcomes)
-            verdict = replace(verdict, invariance=holds, notes=(*verdict.notes, *notes))
-        advance(1.0)
+    untested = kernel.op.left_out()
+    start = opening(kernel.op, kernel.call)
+    if start.faults and own:
+        untested["your cases"], own = "they are not in the conventions found", ()
+    run = Run(kernel, start.op)
+    outcomes = run.suite(own, lambda done: advance(0.5 * done))
+    examination = Examination(start.op, outcomes, kernel.call, lambda x: advance(0.5 + 0.4 * x))
+    if budget and not (start.faults or examination.open):
+        examination.explore(run.fresh(budget))
+    verdict = judge(examination, kernel.name, run.untested | untested, saver, original, start)
+    if all(finding.part == "parity" for finding in verdict.findings):
+        holds, notes = invariance_of(kernel, outcomes)
+        verdict = replace(verdict, invariance=holds, notes=(*verdict.notes, *notes))
+    advance(1.0)
     return verdict

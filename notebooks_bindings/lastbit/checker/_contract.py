@@ -1,16 +1,15 @@
 """What the user declares about a kernel, and asks of it."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from lastbit._base.arrays import dtype_name
+from lastbit._ops.tables.hf_config import ConfigLike, text_model
 
-if TYPE_CHECKING:
-    from ._op import Op
+from ._readings import Open, Reading
 
 PRECISIONS = ("float32", "float16", "bfloat16")
 """The precision classes, tightest first. "float16" stands for TF32 too."""
@@ -38,11 +37,27 @@ class Contract:
     precision: str | None = None
     exact: bool | str = False
     seed: int = 0
+    quick: bool = False
 
     def options(self) -> dict[str, Any]:
         """The keywords that give this contract again, fit for JSON."""
         options = asdict(self) | {"conventions": dict(self.conventions)}
         return options | {"sizes": self.sizes or None}
+
+
+class Terms(Protocol):
+    """What an op's class says may be declared. `Op` describes each."""
+
+    name: ClassVar[str]
+    default_dtypes: ClassVar[tuple[str, ...]]
+    limits: ClassVar[tuple[str, ...]]
+    standard: ClassVar[Reading]
+    conventions: ClassVar[Mapping[str, tuple[Hashable, ...] | Open]]
+    features: ClassVar[Mapping[str, Any]]
+    recipes: ClassVar[Mapping[str, str]]
+
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]: ...
 
 
 def one_of(name: str, value: Any, allowed: Iterable[Any]) -> Any:
@@ -76,26 +91,31 @@ def _several(name: str, value: Any, *, empty: bool = True) -> list[Any]:
     return sorted(values, key=str) if isinstance(value, set | frozenset) else values
 
 
-def _conventions(op: "type[Op]", given: Any) -> tuple[tuple[str, Any], ...]:
+def _conventions(op: type[Terms], given: Any) -> tuple[tuple[str, Any], ...]:
     if not isinstance(given, Mapping):
         raise TypeError(f"conventions: got {type(given).__name__}, wanted a dict")
     for name, value in given.items():
         allowed = op.conventions[one_of("conventions", name, op.conventions)]
-        if allowed:
+        if not isinstance(allowed, Open):
             one_of(f"conventions[{name!r}]", value, allowed)
-        elif value != op.standard[name] and not (
-            isinstance(value, int | float) and 0 < value < math.inf
-        ):
-            raise ValueError(f"conventions[{name!r}]: got {value!r}, wanted a positive number")
+        elif not allowed.accepts(value):
+            raise ValueError(f"conventions[{name!r}]: got {value!r}, wanted {allowed.wanted}")
     return tuple(sorted(item for item in given.items() if item[1] != op.standard[item[0]]))
 
 
-def contract_of(op: "type[Op]", options: Mapping[str, Any]) -> Contract:
+def _dtype_of(config: ConfigLike) -> object:
+    model = text_model(config).fields
+    return model.get("dtype", model.get("torch_dtype"))
+
+
+def contract_of(op: type[Terms], options: Mapping[str, Any]) -> Contract:
     """Checks the user's keywords. None stands for the default."""
     for name in options:
-        if name not in (known := [f.name for f in fields(Contract)]):
+        if name not in (known := [*(f.name for f in fields(Contract)), "like"]):
             raise TypeError(f"got the keyword {name!r}, wanted one of {', '.join(known)}")
     given = {name: value for name, value in options.items() if value is not None}
+    if (config := given.pop("like", None)) is not None:
+        given = {"dtypes": _dtype_of(config) or op.default_dtypes} | op.like(config) | given
     dtypes = _several("dtypes", given.get("dtypes", op.default_dtypes), empty=False)
     given["dtypes"] = tuple(
         dict.fromkeys(one_of("dtypes", dtype_name(d), PRECISIONS) for d in dtypes)
@@ -117,7 +137,8 @@ def contract_of(op: "type[Op]", options: Mapping[str, Any]) -> Contract:
         given[name] = tuple(sorted({one_of(name, feature, op.features) for feature in listed}))
     for feature in set(given["supports"]) & set(given["lacks"]):
         raise ValueError(f"lacks: got {feature!r}, wanted nothing that is also in supports")
-    given["inplace"] = bool(one_of("inplace", given.get("inplace", False), (True, False)))
+    for name in ("inplace", "quick"):
+        given[name] = bool(one_of(name, given.get(name, False), (True, False)))
     if "precision" in given:
         one_of("precision", given["precision"], PRECISIONS)
     if not isinstance(exact := given.get("exact", False), bool) and exact != EXACT_AS_FUNCTION:

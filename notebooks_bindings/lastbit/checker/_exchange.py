@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ from lastbit._base.progress import Progress, reporting
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
 
-from ._check import Cases, Saver, SaveTo, left_out, trial_in, user_trials
 from ._contract import EXACT_AS_FUNCTION
+from ._grading.examination import Examination
 from ._judge import judge
 from ._op import Need, Op
 from ._ops import op_for
+from ._saving import Saver, SaveTo
 from ._trial import Arrays, Outcome, Trial
+from ._user_cases import Cases, trial_in, user_trials
 from ._verdict import Verdict
 
 FORMAT = "lastbit-cases"
@@ -35,9 +38,20 @@ _NEEDS_A_CALL = "files cannot show it"
 _LIVE_FEATURES = ("strides", "model_layout", "large_offsets")
 
 
-def _exported(op: Op, trial: Trial) -> bool:
-    """A file cannot refuse a case, so an optional feature must be declared."""
-    return trial.layout == "dense" and not trial.cuts and all(map(op.requires, trial.features))
+def _exported(op: Op) -> list[Trial]:
+    """A file cannot refuse a case, so an optional feature must be declared. Nor has it strides, or
+    several calls."""
+    undeclared = [feature for feature in op.features if not op.requires(feature)]
+    trials = {}
+    for settings in (*op.singles, *op.crossings):
+        kept = op.space.without(settings, undeclared)
+        kept = {n: x for n, x in kept.items() if n not in ("layout", "split") and x != "sum"}
+        if op.space.allows(kept):
+            trial = op.case(kept, keep=True)
+            trials[trial.name] = trial
+    plain = op.case({}, keep=True)
+    again = replace(plain, name=f"again-{plain.dtype}", family="again", control=plain.name)
+    return [*trials.values(), replace(again, settings=None)]
 
 
 def _described(arrays: Arrays, dtypes: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -105,8 +119,8 @@ def export_cases(
             f"directory: got {directory}, which is in use; wanted a new or empty one"
         )
     with np.errstate(all="ignore"), reporting(progress, "exporting") as report:
-        trials = [t for t in checked.trials if _exported(checked, t)] + user_trials(checked, cases)
-        untested = left_out(checked) | _not_exported(checked)
+        trials = _exported(checked) + user_trials(checked, cases)
+        untested = checked.left_out() | _not_exported(checked)
         make_folder("directory's parent", folder.parent)
         with (
             unwinding_on_signals(),
@@ -135,7 +149,7 @@ def export_cases(
 
 def _not_exported(op: Op) -> dict[str, str]:
     reasons = {"inputs left alone": _NEEDS_A_CALL}
-    if any(trial.cuts for trial in op.trials):
+    if "split" in op.space.choices:
         reasons["split runs"] = _NEEDS_A_CALL
     for feature, need in op.features.items():
         if feature in _LIVE_FEATURES:
@@ -238,11 +252,5 @@ def verify_cases(
                 outcome.problem, outcome.error = "unreadable output", str(error)
             outcomes.append(outcome)
             advance(0.4 * len(outcomes) / len(manifest["cases"]))
-        return judge(
-            op,
-            str(outputs),
-            outcomes,
-            manifest["not_tested"],
-            saver,
-            lambda d: advance(0.4 + 0.6 * d),
-        )
+        examination = Examination(op, outcomes, None, lambda done: advance(0.4 + 0.6 * done))
+        return judge(examination, str(outputs), manifest["not_tested"], saver)

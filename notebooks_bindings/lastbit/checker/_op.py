@@ -1,25 +1,30 @@
-"""What the checker must know about an op."""
+"""What the checker must know about an op.
+
+An op must supply its factors, a case for any settings of them, the axes of its arrays, the call,
+the oracle, sound baselines and a twin. Everything under "The diagnosis" only sharpens names.
+"""
 
 import enum
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lastbit import cases
 from lastbit._base.arrays import Array
+from lastbit._ops.tables.hf_config import ConfigLike
 
-from ._bounds import Reference
 from ._contract import PRECISIONS, Contract
-from ._trial import GRADIENT, UPSTREAM, Arrays, Fault, Outcome, Reading, Trial
-
-if TYPE_CHECKING:
-    from ._examination import Examination
+from ._readings import Alternative, Fit, Open, Reading
+from ._reference import Baseline, Miss, Reference
+from ._suite.factors import DRAW, Blame, Choice, Factor, Setting, Settings
+from ._suite.space import Space
+from ._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
 
 
 class Need(enum.Enum):
@@ -40,26 +45,37 @@ SHARED_FEATURES = {
 }
 
 
-class Alternative(NamedTuple):
-    """Another value for one entry of a reading, and the fault that it would be."""
-
-    entry: str
-    value: Any
-    kind: str
-    name: str
-    text: str
-
-
 class Label(NamedTuple):
-    """The fault to name when a set of cases, which `text` describes, fails alone."""
+    """A finding's kind and name, and a sentence that says what was seen."""
 
     kind: str
     name: str
     text: str
+
+
+class Inquiry(NamedTuple):
+    """A failure that no reading explains, for an op's own experiments."""
+
+    outcome: Outcome
+    miss: Miss
+    blamed: Collection[str]
+    """The factors without which it passes."""
+    reading: Reading
+    fits: Callable[[Arrays], bool]
+    """Whether the results are these, within the bound."""
+    call: Callable[[Trial], Outcome] | None
+
+
+@dataclass
+class Library:
+    """The cases of a suite and their references, which one kernel leaves for the next."""
+
+    cases: dict[tuple[tuple[str, Setting], ...], Trial] = field(default_factory=dict)
+    references: WeakKeyDictionary[Trial, Reference] = field(default_factory=WeakKeyDictionary)
 
 
 class Op(ABC):
-    """An op under one contract. It keeps the suite and its references, for the next kernel."""
+    """An op under one contract."""
 
     name: ClassVar[str]
     outputs: ClassVar[tuple[str, ...]]
@@ -69,39 +85,73 @@ class Op(ABC):
     default_dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")
     limits: ClassVar[tuple[str, ...]] = ()
     """Which of the contract's sizes, heads, max_tokens and token_multiple apply."""
-    standard: ClassVar[Reading]
-    conventions: ClassVar[Mapping[str, tuple[Any, ...]]]
-    """The entries of a reading that can be declared, and their values; () for any number."""
+    standard: ClassVar[Reading] = {}
+    conventions: ClassVar[Mapping[str, tuple[Hashable, ...] | Open]] = {}
+    """The entries of a reading that can be declared, and their values."""
+    forms: ClassVar[tuple[str, ...]] = ()
+    """The conventions that change how a case's inputs are made."""
     shown_with: ClassVar[Mapping[str, str]] = {}
     """The feature without which a convention cannot be seen."""
-    features: ClassVar[Mapping[str, Need]]
+    features: ClassVar[Mapping[str, Need]] = SHARED_FEATURES
     keywords: ClassVar[Mapping[str, str]] = {}
     """The keyword of each feature that has one."""
     recipes: ClassVar[Mapping[str, str]]
     eager_recipes: ClassVar[tuple[str, ...]]
-    hardships: ClassVar[Mapping[str, Label]] = {}
-    """The op's own families."""
+    regimes: ClassVar[tuple[Settings, ...]] = ({},)
+    extras: ClassVar[tuple[Settings, ...]] = ()
+    """`Space` describes these two."""
     stretch: ClassVar[int] = 16
     """The tokens in a tile."""
     headroom: ClassVar[int] = 1
     """A factor on FP32's unit roundoff, where the orders of sound sums differ much."""
+    nouns: ClassVar[Mapping[str, str]] = {}
+    """What to call an axis, by its letter, if not a row, a head, a token or a lane."""
+    causal: ClassVar[bool] = False
+    """Whether a token's results depend on earlier tokens, and must not depend on later ones."""
+    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """The inputs and outputs that a kernel may misread or miswrite together, under the noun that a
+    finding uses. Each is tried shifted, rounded, scaled, clamped and so on."""
+    own_factors: ClassVar[tuple[str, ...]] = ()
+    """The suspects for whose scaling the op has a convention."""
+    renamed: ClassVar[Mapping[str, Blame]] = {}
+    """The op's own words for some of those findings."""
 
-    def __init__(self, contract: Contract, source: "Op | None" = None) -> None:
-        """`source` is an op with the same cases, whose suite and references are then shared."""
+    def __init__(self, contract: Contract, library: Library | None = None) -> None:
         self.contract = contract
-        self._source = source
+        self.library = library or Library()
         self.declared: Reading = {**self.standard, **dict(contract.conventions)}
-        self._references: WeakKeyDictionary[Trial, Reference] = WeakKeyDictionary()
         self.validate()
 
-    @abstractmethod
-    def validate(self) -> None:
+    def validate(self) -> None:  # noqa: B027 (most contracts make sense)
         """Refuses a contract that makes no sense for this op."""
+
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]:
+        """The contract's sizes and heads for a model."""
+        return {}
 
     # The cases
 
     @abstractmethod
-    def suite(self) -> Iterable[Trial]: ...
+    def factors(self) -> Iterable[Factor]:
+        """Of these, "dtype", "layout" and "nan" have their meaning here too. Sizes come in the
+        order in which a large case gives them up."""
+
+    @abstractmethod
+    def build(self, settings: Settings) -> Arrays:
+        """A case's inputs, in the declared conventions. Every factor has a setting."""
+
+    @abstractmethod
+    def cost(self, settings: Settings) -> float:
+        """The work of grading a case, in the units of `Space`."""
+
+    def allows(self, settings: Settings) -> bool:
+        """Whether the settings go together."""
+        return settings.get("rows", 1) == 1 or self.tries("batches")
+
+    def cuts(self, settings: Settings) -> tuple[int, ...]:
+        """The tokens at which a new call takes over the state."""
+        return ()
 
     @abstractmethod
     def axes(self, name: str, inputs: Arrays) -> str:
@@ -123,11 +173,76 @@ class Op(ABC):
             yield "gradients"
         yield from (f for f, keyword in self.keywords.items() if inputs.get(keyword) is not None)
 
+    def reach(self, trial: Trial) -> dict[str, int]:
+        """The sizes of which a verdict states the largest."""
+        nouns = {letter: self.noun(letter) + "s" for letter in "thb"}
+        return {noun: self.extent(trial.inputs, letter) for letter, noun in nouns.items()}
+
     @cached_property
-    def trials(self) -> tuple[Trial, ...]:
-        if self._source:
-            return self._source.trials
-        return tuple(t for t in self.suite() if all(map(self.tries, t.features)))
+    def space(self) -> Space:
+        factors = []
+        for factor in self.factors():
+            if isinstance(factor, Choice):
+                tried = tuple(x for x in factor.levels if all(map(self.tries, x.features)))
+                factor = replace(factor, levels=tried)
+            factors.append(factor)
+        return Space(factors, self.cost, self._allows, self.regimes, self.extras)
+
+    def _allows(self, settings: Settings) -> bool:
+        if settings.get("upstream", "random") != "random" and settings["backward"] == "no":
+            return False
+        if settings.get("upstream") == "tiny" and settings["dtype"] == "float16":
+            return False
+        return self.allows(settings)
+
+    @cached_property
+    def singles(self) -> list[Settings]:
+        return self.space.singles(self.contract.quick)
+
+    @cached_property
+    def crossings(self) -> list[Settings]:
+        return [] if self.contract.quick else self.space.crossings(self.contract.seed)
+
+    def case(self, settings: Settings, *, keep: bool = False) -> Trial:
+        """With `keep`, the case and its reference stay for the next kernel."""
+        settings = self.space.departures(settings)
+        if known := self.library.cases.get(tuple(settings.items())):
+            return known
+        full = self.space.full(settings)
+        family = "hard" if self.space.hard(settings) else "ordinary"
+        trial = self.trial(
+            self.space.name(settings),
+            "nan" if "nan" in settings else family,
+            str(full["dtype"]),
+            self.build(full),
+            *self.space.features(settings),
+            layout="broadcast" if full.get("upstream") == "sum" else full["layout"],
+            cuts=self.cuts(full),
+            settings=settings,
+        )
+        if keep:
+            self.library.cases[tuple(settings.items())] = trial
+        return trial
+
+    def left_out(self) -> dict[str, str]:
+        """The features that no case of the suite tries, and why."""
+        tried = {feature for settings in self.singles for feature in self.space.features(settings)}
+        tried.update(self.case({}, keep=True).features)
+        reasons = {}
+        for feature in self.features:
+            if feature in self.contract.lacks:
+                reasons[feature] = "declared as lacking"
+            elif not self.tries(feature):
+                reasons[feature] = "tried only if declared"
+            elif feature not in tried and feature in self.contract.supports:
+                raise ValueError(
+                    f"supports: got {feature!r}, wanted one that the other options allow"
+                )
+            elif feature not in tried:
+                reasons[feature] = "the other options leave no case"
+        if self.contract.quick:
+            reasons["large and crossed cases"] = "left out of a quick check"
+        return reasons
 
     def tries(self, feature: str) -> bool:
         opted_out = self.features[feature] is Need.OPT_IN and feature not in self.contract.supports
@@ -142,31 +257,20 @@ class Op(ABC):
         needed = tuple(dict.fromkeys([*features, *self.features_of(inputs)]))
         return Trial(f"{name}-{dtype}", family, dtype, inputs, needed, **how)
 
-    def relative(self, of: Trial, name: str, family: str, *features: str, **how: Any) -> Trial:
-        """A trial that must give the results of another, or their `region`."""
-        same_values = not {"inputs", "region"} & how.keys()
-        inputs = how.pop("inputs", None) or self.cut(of.inputs, how.get("region", {}))
-        trial = self.trial(name, family, of.dtype, inputs, *features, control=of.name, **how)
-        if same_values:
-            self._references[trial] = self.reference(of)
-        return trial
+    def seed(self, settings: Settings) -> int:
+        """Cases share their random values unless their draws differ, so that an experiment changes
+        one thing."""
+        return zlib.crc32(f"{self.contract.seed} {settings.get(DRAW, 0)}".encode())
 
-    def shared_relatives(self, of: Trial) -> Iterator[Trial]:
-        """What holds for every op. `of` has several rows, and several heads if the op has any."""
-        yield self.relative(of, "again", "again")
-        yield self.relative(of, "row-alone", "rows", region={"b": (1, 2)})
-        yield self.relative(of, "far", "far", "large_offsets", layout="far")
-        for layout in ("sliced", "spaced", "columns"):
-            yield self.relative(of, f"strides-{layout}", "strides", "strides", layout=layout)
-
-    def seed(self, name: str) -> int:
-        return zlib.crc32(f"{self.contract.seed} {name}".encode())
-
-    def random(self, name: str, shape: Iterable[int], **how: Any) -> Array:
-        return cases.random(tuple(shape), seed=self.seed(name), **how)
+    def random(self, settings: Settings, stream: str, shape: Iterable[int], **how: Any) -> Array:
+        return cases.random(tuple(shape), seed=self.seed(settings), stream=stream, **how)
 
     def axes_of(self, name: str, inputs: Arrays) -> str:
         return self.axes(name.removeprefix(UPSTREAM).removeprefix(GRADIENT), inputs)
+
+    def noun(self, letter: str) -> str:
+        usual = {"b": "row", "h": "head", "g": "head", "t": "token", "-": "lane"}
+        return self.nouns.get(letter, usual[letter])
 
     def extent(self, inputs: Arrays, letter: str) -> int:
         """The length of the axis with this letter, and 1 if there is none."""
@@ -200,7 +304,8 @@ class Op(ABC):
         cuts = trial.cuts
         if letter == "t":
             cuts = tuple(cut - start for cut in cuts if start < cut < stop)
-        return replace(trial, inputs=self.cut(trial.inputs, {letter: (start, stop)}), cuts=cuts)
+        inputs = self.cut(trial.inputs, {letter: (start, stop)})
+        return replace(trial, inputs=inputs, cuts=cuts, settings=None)
 
     # The kernel
 
@@ -212,9 +317,10 @@ class Op(ABC):
         """The results without what a kernel is free to choose."""
         return results
 
-    def declined(self, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, str]]:
-        """The features that the results show a kernel to go without, as it may, and how."""
-        return iter(())
+    def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
+        """How the results of an optional feature's first case show that the kernel goes without
+        that feature, as it may; or nothing."""
+        return ""
 
     # The answers
 
@@ -222,9 +328,13 @@ class Op(ABC):
     def truth(self, trial: Trial) -> Arrays:
         """The oracle's results in FP64, under the declared conventions."""
 
-    @abstractmethod
-    def baselines(self, trial: Trial, precision: str) -> Iterable[Arrays]:
-        """The results of the sound algorithms of one class."""
+    def baselines(self, trial: Trial, precision: str) -> Sequence[Baseline]:
+        """The sound algorithms of one class, the one with the largest errors first."""
+        return ()
+
+    def entry_bound(self, trial: Trial, output: str, precision: str) -> Array | None:
+        """In place of baselines, the absolute error allowed in each element."""
+        return None
 
     @abstractmethod
     def twin(self, trial: Trial, recipe: str) -> Arrays:
@@ -239,12 +349,10 @@ class Op(ABC):
         return {}
 
     def reference(self, trial: Trial) -> Reference:
-        if self._source:
-            return self._source.reference(trial)
-        if trial not in self._references:
+        if trial not in self.library.references:
             # The reference gets a copy, or it would keep its own key alive.
-            self._references[trial] = Reference(self, replace(trial))
-        return self._references[trial]
+            self.library.references[trial] = Reference(self, replace(trial))
+        return self.library.references[trial]
 
     def classes(self, dtype: str) -> tuple[str, ...]:
         """The precision classes that can be told apart at this dtype."""
@@ -267,43 +375,26 @@ class Op(ABC):
 
     # The diagnosis
 
-    @abstractmethod
     def model(self, trial: Trial, reading: Reading) -> Arrays:
-        """The forward results in FP64 under any reading; none if it makes no sense of the case."""
+        """The forward results in FP64 under any reading; none if it makes no sense of the case.
+        The inputs may have been widened to FP64."""
+        return {n: x for n, x in self.truth(trial).items() if not n.startswith(GRADIENT)}
 
-    @abstractmethod
-    def alternatives(self, outcomes: Mapping[str, Outcome]) -> Iterable[Alternative]:
-        """The readings to try. Those with a number take it from the outcomes."""
-
-    def long_alternatives(self) -> Iterable[Alternative]:
-        """Those that short cases cannot tell apart. They are tried on the first ordinary one."""
+    def alternatives(self, outcome: Outcome) -> Iterable[Alternative | Fit]:
+        """The op's own readings to try on a failure, the likeliest first."""
         return ()
 
     def undefined(self, trial: Trial, reading: Reading) -> bool:
         """Whether a kernel that follows the reading could give anything for this case."""
         return False
 
-    def traits(self, trial: Trial) -> Iterator[Label]:
-        """What is true of a case's shape, the sharpest first."""
-        for letter, noun in (("t", "token"), ("b", "row"), ("h", "head")):
-            if self.extent(trial.inputs, letter) == 1:
-                yield Label("indexing", "size of 1", f"one {noun}")
-        for letter, noun in (("b", "row"), ("h", "head")):
-            for count in (1, 2, 4):
-                if self.extent(trial.inputs, letter) > count:
-                    yield Label("indexing", f"{noun}s", f"more {noun}s than {count}")
+    def sign(self, outcome: Outcome) -> Label | None:
+        """A loss of precision that shows in the bits of an ordinary case, pass or fail."""
+        return None
 
-    def touches(self, trial: Trial, family: str) -> bool:
-        """Whether a case of another family is hard in this family's way too."""
-        return False
-
-    def diagnose(self, examination: "Examination") -> Iterable[Fault]:
-        """The op's own detectors."""
-        return ()
-
-    def clue(self, outcome: Outcome) -> str:
-        """More to say about a failure, from the op's own knowledge."""
-        return ""
+    def inspect(self, inquiry: Inquiry) -> Label | None:
+        """What the op's own measurements make of a failure."""
+        return None
 
     def explain_bits(self, trial: Trial, output: str, at: tuple[int, ...], actual: float) -> str:
         """How an element could come to differ from eager's."""
@@ -330,30 +421,8 @@ def with_nan(x: Array, *places: tuple[Any, ...]) -> Array:
     return x
 
 
-def gain(got: Array, wanted: Array) -> float | None:
-    """The factor on `wanted` that fits `got` best, if there is one."""
-    if got is None or got.shape != wanted.shape or not wanted.any():
-        return None
-    factor = float(np.vdot(got.astype(np.float64), wanted) / np.vdot(wanted, wanted))
-    return factor if np.isfinite(factor) and factor else None
-
-
-def size_traits(size: int, noun: str) -> Iterator[Label]:
-    if size & (size - 1):
-        yield Label("indexing", noun, f"a {noun} that is no power of two")
-    for limit in (16, 32, 64, 128):
-        if size > limit:
-            yield Label("indexing", noun, f"a {noun} above {limit}")
-        if size < limit:
-            yield Label("indexing", noun, f"a {noun} below {limit}")
-        if size % limit:
-            yield Label("indexing", noun, f"a {noun} that is no multiple of {limit}")
-
-
-def tail_traits(tokens: int, noun: str) -> Iterator[Label]:
-    for block in (128, 64, 32, 16, 8, 4, 2):
-        if tokens % block:
-            text = f"a length that is no multiple of {block}"
-            yield Label("indexing", f"partial {noun}", text)
-            if tokens > block:
-                yield Label("indexing", f"partial {noun}", f"{text}, and above it")
+def ranges(indices: Array, limit: int = 6) -> str:
+    """Such as "0-3, 7"."""
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(texts[:limit]) + ", ..." * (len(texts) > limit)

@@ -1,6 +1,6 @@
 """One call of a kernel, and what came of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
@@ -12,9 +12,6 @@ from lastbit._base.compare import compare
 Arrays: TypeAlias = dict[str, Array]
 """Inputs or results, by name."""
 
-Reading: TypeAlias = Mapping[str, Any]
-"""One way to understand an op: a value for each convention, and for each known slip."""
-
 UPSTREAM = "upstream_"
 """An input so named is the gradient of an output, and asks for the results named `GRADIENT`."""
 GRADIENT = "grad_"
@@ -24,16 +21,13 @@ GRADIENT = "grad_"
 class Trial:
     """A case, with its purpose and the way to hand it over.
 
-    The families that every op shares:
+    Its family is one of these. Stored cases of version 1 have more, which count as hard.
 
-        probe     unit inputs that isolate one convention
-        hint      inputs outside the op's domain: evidence for a convention, and never judged
-        ordinary  mild random values, at many shapes
+        ordinary  mild random values, at any shape
+        hard      values that are hard in some way
         nan       a NaN that must reach the output
-        gradient  a backward pass
+        again     a copy of its control, by which files can show a race
         user      the user's own tensors
-
-    A family in `RELATIONS` must reproduce its control. Any other is hard in one way of the op's.
     """
 
     name: str
@@ -42,11 +36,11 @@ class Trial:
     inputs: Arrays = field(repr=False)
     features: tuple[str, ...] = ()
     control: str = ""
-    region: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """The part of the control's results to reproduce: a range for some of the axes."""
     layout: str = "dense"
     cuts: tuple[int, ...] = ()
     """The tokens at which a new call takes over the state."""
+    settings: Mapping[str, int | str] | None = None
+    """If the op built it, the settings of its factors that are not the usual ones."""
 
     @property
     def backward(self) -> bool:
@@ -63,10 +57,10 @@ class Trial:
     @classmethod
     def from_notes(cls, notes: Mapping[str, Any], inputs: Arrays) -> "Trial":
         tuples: dict[str, Any] = {name: tuple(notes[name]) for name in ("features", "cuts")}
-        return cls(inputs=inputs, **{**notes, **tuples})
+        kept = {name: x for name, x in notes.items() if name != "region"}  # 0.1.0 wrote it
+        return cls(inputs=inputs, **kept | tuples)
 
 
-RELATIONS = ("causal", "rows", "heads", "strides", "far", "split", "flag", "again")
 FATAL = ("crashes", "exits", "hangs", "device fault")
 """The problems that cost the kernel its process."""
 
@@ -108,11 +102,6 @@ def difference(results: Arrays, others: Arrays) -> str:
     return ""
 
 
-def by_stem(outcomes: Sequence[Outcome]) -> dict[str, Outcome]:
-    """Those with results, by their names less the dtype. The first dtype wins."""
-    return {o.trial.name.rpartition("-")[0]: o for o in reversed(outcomes) if not o.problem}
-
-
 @dataclass(frozen=True)
 class Fault:
     """A finding before it is shrunk and saved."""
@@ -124,3 +113,5 @@ class Fault:
     trial: Trial | None
     shown_by: Callable[[Outcome], bool] | None = None
     """Whether a smaller case still shows it. Without this the case stays as it is."""
+    precision: str = ""
+    """The class that the case fails, if that is tighter than the contract's."""

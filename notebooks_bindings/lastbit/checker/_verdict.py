@@ -58,6 +58,22 @@ class Accuracy:
     where: str
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """How far the cases that were judged reach."""
+
+    largest: Mapping[str, int] = field(default_factory=dict)
+    """The most tokens, heads, rows and so on, each in some case."""
+    bias: Mapping[str, float] = field(default_factory=dict)
+    """For each input dtype, the smallest relative bias of the output that would have been seen."""
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{size} {noun}" for noun, size in self.largest.items())
+        biases = ", ".join(f"{bias:.1e} with {dtype} inputs" for dtype, bias in self.bias.items())
+        seen = f"a bias of {biases} would show" if biases else "no case could show a bias"
+        return f"Covered: up to {sizes}; {seen}"
+
+
 @dataclass(frozen=True, repr=False)
 class Verdict:
     """What `check` found. It is true when every part that the contract needs ran and passed."""
@@ -80,6 +96,7 @@ class Verdict:
     contract: Mapping[str, Any]
     invariance: Mapping[str, bool] = field(default_factory=dict)
     """Whether the bits are invariant to "batching", "packing" and "splitting", where tried."""
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def ok(self) -> bool:
@@ -113,6 +130,7 @@ class Verdict:
         header = {"format": FORMAT, "version": VERSION, "lastbit": _core.version, "ok": self.ok}
         parts = {name: asdict(part) for name, part in self.parts.items()}
         body = vars(self) | {"parts": parts, "findings": findings, "accuracy": accuracy}
+        body["coverage"] = asdict(self.coverage)
         return json.dumps(header | body, indent=2, allow_nan=False)
 
     def _headline(self) -> tuple[str, str]:
@@ -127,7 +145,8 @@ class Verdict:
         untested = [
             f"Not tested: {', '.join(features)} ({why})" for why, features in reasons.items()
         ]
-        return [*untested, *self.notes]
+        covered = [str(self.coverage)] if self.ok and self.coverage.largest else []
+        return [*covered, *untested, *self.notes]
 
     def __repr__(self) -> str:
         status, subject = self._headline()

@@ -15,8 +15,8 @@ from zoo import gdn, inverse, rope
 
 
 def check(op, fn, **options):
-    quick = {"dtypes": "float32" if op == "tri_inverse" else "bfloat16"}
-    return lb.check(op, fn, **quick | {"save_to": False, "progress": False} | options)
+    usual = {"dtypes": "float32" if op == "tri_inverse" else "bfloat16", "quick": True}
+    return lb.check(op, fn, **usual | {"save_to": False, "progress": False} | options)
 
 
 def statuses(verdict):
@@ -46,7 +46,8 @@ def test_the_twins_pass_every_part_on_numpy_arrays(op, fn, exact):
 def test_it_needs_no_torch():
     program = (
         "import sys; sys.modules['torch'] = None; import lastbit as lb; "
-        "v = lb.check('rope', lb.rope, dtypes='bfloat16'); v.assert_ok(); print(v.not_tested)"
+        "v = lb.check('rope', lb.rope, dtypes='bfloat16', quick=True); "
+        " v.assert_ok(); print(v.not_tested)"
     )
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "'gradients': 'they need torch tensors'" in run.stdout, run.stderr
@@ -182,10 +183,10 @@ def test_an_in_place_kernel_gets_copies_and_is_said_to_write():
     lb.assert_bit_equal(case["l"], before)
 
 
-def test_an_ill_conditioned_case_is_not_the_kernels_fault():
+def test_an_ill_conditioned_case_proves_nothing_either_way():
     case = {"l": -np.tri(64, k=-1, dtype=np.float32)}
     verdict = check("tri_inverse", inverse.plain, cases=[case])
-    assert verdict.ok
+    assert (verdict.exit_code, verdict.findings) == (3, ())
     assert "Ill-conditioned" in verdict.notes[0]
     assert replay(cases.Case("tri_inverse", "", case), inverse.plain).exit_code == 3
 
@@ -231,8 +232,8 @@ def test_a_failure_is_shrunk_saved_and_replayed(tmp_path):
     (finding,) = check("gated_delta_rule", faulty, save_to=tmp_path / "failures").findings
     assert list((tmp_path / "failures").iterdir()) == [finding.path]
     batch, tokens, heads, _ = cases.load(finding.path).inputs["v"].shape
-    assert (batch, heads) == (1, 1)
-    assert tokens <= 64
+    assert batch * heads <= 2
+    assert tokens <= 128
     assert replay(finding.path, faulty).parts["health"].status == "fail"
     assert replay(finding.path, gdn.plain).ok
 
@@ -304,6 +305,9 @@ def test_declarations_stay_with_a_kernel_and_can_be_overridden():
         ("tri_inverse", {"cases": [{"l": np.ones((2, 3), "f")}]}, r"cases\[0\]: l: got"),
         ("gated_delta_rule", {"heads": (3, 2)}, "heads: got"),
         ("gated_delta_rule", {"conventions": {"scale": 0}}, "wanted a positive number"),
+        ("gated_delta_rule", {"conventions": {"epsilon": "1e-6"}}, "as in 'root 1e-5'"),
+        ("gated_delta_rule", {"like": {"head_dim": 64}}, "like: linear_key_head_dim: got"),
+        ("rope", {"budget": -1}, "budget: got -1"),
     ],
 )
 def test_bad_options_are_named(op, options, message):

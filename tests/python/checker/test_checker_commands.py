@@ -149,7 +149,7 @@ def serve(folder, outputs, fn, npy=False):
     ],
 )
 def test_files_give_the_verdict_of_a_call(tmp_path, op, sound, faulty, options):
-    options = options | {"dtypes": "bfloat16", "progress": False}
+    options = options | {"dtypes": "bfloat16", "quick": True, "progress": False}
     folder = export_cases(op, tmp_path / "cases", **options).parent
     verify_cases(folder, serve(folder, tmp_path / "sound", sound), progress=False).assert_ok()
     filed = verify_cases(folder, serve(folder, tmp_path / "faulty", faulty), save_to=False)
@@ -170,7 +170,7 @@ def test_the_answers_and_stages_are_those_of_the_oracle_and_the_twin(tmp_path):
     )
     lb.assert_bit_equal(oracle["out"], lb.oracle.gated_delta_rule(**inputs)[0])
     lb.assert_bit_equal(twin["out"], lb.chunk_gated_delta_rule(**inputs)[0])
-    lb.assert_bit_equal(stages["twin.state"][-1], twin["final_state"][0])
+    lb.assert_bit_equal(stages["twin.state"][-1], twin["final_state"][-1])
     assert 0 < lb.compare(stages["twin.u"], stages["oracle.u"]).rel_l2_error < 1e-5
     assert main(["cases", "verify", str(folder), str(folder / "twin")]) == 0
 
@@ -202,7 +202,7 @@ def save(path, **tensors):
 def as_npy(path, length=None, damage=(b"", b"")):
     path.unlink()
     other = path.with_suffix(".inverse.npy")
-    np.save(other, np.zeros((4, 16, 16), np.float32))
+    np.save(other, np.zeros((2, 16, 16), np.float32))
     other.write_bytes(other.read_bytes()[:length].replace(*damage, 1))
 
 
@@ -217,8 +217,8 @@ def as_npy(path, length=None, damage=(b"", b"")):
         (lambda path: as_npy(path, damage=(b"}", b" ")), "unreadable"),
         (lambda path: as_npy(path, damage=(b"'<f4'", b"[[1]]")), "unreadable"),
         (lambda path: save(path, x=np.zeros(1)), "wanted 'inverse' too"),
-        (lambda path: save(path, inverse=np.zeros(1024)), "got the shape [1024], wanted [4, 16"),
-        (lambda path: save(path, inverse=np.zeros((4, 16, 16), int)), "got int64"),
+        (lambda path: save(path, inverse=np.zeros(1024)), "got the shape [1024], wanted [2, 16"),
+        (lambda path: save(path, inverse=np.zeros((2, 16, 16), int)), "got int64"),
         (lambda path: path.with_suffix(".inverse.npy").touch(), "wanted one of the two"),
     ],
 )

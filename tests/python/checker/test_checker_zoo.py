@@ -9,21 +9,17 @@ import pytest
 import zoo
 from lastbit.checker import replay
 
-# Each dtype costs a GDN check a third more, and these faults show in the first.
-QUICK = {"gated_delta_rule": {"dtypes": "bfloat16"}}
-
-
 # Of the GDN kernels, which cost most, CI takes these.
 CHOSEN = {
-    *("chunks-of-24", "doubling", "bfloat16-products", "input-dtype", "whole-chunks-only"),
-    *("short-only", "multiplier-by-log", "value-major", "heads-tiled", "port", "epsilon-floor"),
-    *("l2norm-ignored", "no-nan-guard", "bfloat16-state-chunked", "squaring", "factored-float16"),
-    *("packing-shared", "undecayed-carry", "padding-slot-0", "peek", "decode-forgets-gate"),
+    *("chunks-of-24", "sequential-sum", "bfloat16-products", "whole-chunks-only", "short-only"),
+    *("multiplier-by-log", "four-conventions", "l2norm-ignored", "no-nan-guard", "scale-bias"),
+    *("narrow-hand-over", "squaring", "factored-float16", "packing-shared", "undecayed-carry"),
+    *("padding-slot-0", "peek", "decode-forgets-gate", "beta-late"),
 }
 
 
 def marked(specimens):
-    slow = [s.op in QUICK and s.name not in CHOSEN for s in specimens]
+    slow = [s.op == "gated_delta_rule" and s.name not in CHOSEN for s in specimens]
     return [
         pytest.param(specimen, marks=[pytest.mark.slow] * later, id=str(specimen))
         for specimen, later in zip(specimens, slow, strict=True)
@@ -32,14 +28,14 @@ def marked(specimens):
 
 @pytest.mark.parametrize("specimen", marked(zoo.SOUND))
 def test_a_sound_kernel_passes(specimen):
-    verdict = specimen.check(**QUICK.get(specimen.op, {}))
+    verdict = specimen.check(quick=True)
     verdict.assert_ok()
     assert verdict.findings == ()
 
 
 @pytest.mark.parametrize("specimen", marked(zoo.FAULTY))
 def test_a_fault_is_named_and_its_case_fails_alone(specimen):
-    verdict = specimen.check(**QUICK.get(specimen.op, {}))
+    verdict = specimen.check(quick=True)
     assert verdict.exit_code == 1
     assert not specimen.unnamed(verdict), verdict
     for finding in verdict.findings:
@@ -49,5 +45,6 @@ def test_a_fault_is_named_and_its_case_fails_alone(specimen):
 
 
 @pytest.mark.slow
-def test_no_false_alarm_over_twenty_seeds_and_no_fault_missed():
-    subprocess.run([sys.executable, "-m", "zoo"], cwd=Path(__file__).parents[1], check=True)
+@pytest.mark.parametrize("flags", [[], ["--quick", "--faulty", "--sound", *map(str, range(20))]])
+def test_no_false_alarm_on_any_seed_and_no_fault_missed(flags):
+    subprocess.run([sys.executable, "-m", "zoo", *flags], cwd=Path(__file__).parents[1], check=True)

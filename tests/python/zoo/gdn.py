@@ -39,8 +39,34 @@ def recurrent(q, k, v, g, beta, state, *, slip=None, keep=same):
     return torch.cat(outs, 2), state
 
 
+def running_sum(g):
+    return g.cumsum(2)
+
+
+def sequential_sum(g):
+    """One FP32 addition after another; torch's own keeps its sum in FP64 on a CPU."""
+    return torch.cat(list(itertools.accumulate(g.split(1, 2))), 2)
+
+
+def in_base_2(g):
+    return (g * 1.4426950408889634).cumsum(2) * 0.6931471805599453
+
+
 def chunked(
-    q, k, v, g, beta, state, *, size=64, invert=inverse.solve, narrow=same, slip=None, keep=same
+    q,
+    k,
+    v,
+    g,
+    beta,
+    state,
+    *,
+    size=64,
+    invert=inverse.solve,
+    narrow=same,
+    slip=None,
+    keep=same,
+    sums=running_sum,
+    read=same,
 ):
     def product(a, b):
         result = narrow(a) @ narrow(b)
@@ -48,7 +74,7 @@ def chunked(
 
     outs, pieces = [], zip(*(x.split(size, 2) for x in (q, k, v, g, beta)), strict=True)
     for q, k, v, g, beta in pieces:
-        gamma = bfloat16(g.cumsum(2)) if slip == "narrow sum" else g.cumsum(2)
+        gamma = bfloat16(sums(g)) if slip == "narrow sum" else sums(g)
         gamma = gamma.clamp(min=-60) if slip == "sum clamped" else gamma
         if slip == "ratio":
             decay = gamma.exp() / gamma.mT.exp()
@@ -64,7 +90,8 @@ def chunked(
         x = invert((gram if slip == "undecayed L" else gram * decay).tril(-1))
         delta = product(x, beta * v) - product(product(x, beta * gamma.exp() * k), state)
         scores = (product(q, k.mT) * decay).tril(1 if slip == "peek" else -(slip == "no diagonal"))
-        outs.append(product(q * gamma.exp(), state) + product(scores, delta))
+        past = product(read(q * gamma.exp()), read(state))
+        outs.append(past + product(read(scores), read(delta)))
         last = gamma[:, :, -1:]
         if slip == "tail skipped" and g.shape[2] < size:
             break
@@ -72,6 +99,8 @@ def chunked(
             last = last + g[:, :, -1:] * (size - g.shape[2])
         update = product((k * (last - gamma).exp()).mT, delta)
         carried = 0 if slip == "no carry" and len(outs) > 1 else state
+        if slip == "narrow hand-over" and len(outs) > 1:
+            carried = bfloat16(carried)
         state = keep(carried * (1 if slip == "undecayed carry" else last.exp()) + update)
     return torch.cat(outs, 2), state
 
@@ -89,6 +118,17 @@ def without_w(q, k, v, g, beta, state, *, size):
         outs.append(gamma.exp() * (q @ state) + (q @ k.mT * decay) @ delta)
         before = total[:, :, -1:]
         state = state * gamma[:, :, -1:].exp() + k.mT @ (delta * (before - total).exp())
+    return torch.cat(outs, 2), state
+
+
+def by_transitions(q, k, v, g, beta, state):
+    """Multiplies the state by each token's transition matrix, which no other algorithm forms."""
+    outs, identity = [], torch.eye(k.shape[3])
+    for q_t, k_t, v_t, g_t, beta_t in zip(
+        *(x.split(1, 2) for x in (q, k, v, g, beta)), strict=True
+    ):
+        state = g_t.exp() * (identity - beta_t * k_t.mT * k_t) @ state + beta_t * k_t.mT * v_t
+        outs.append(q_t @ state)
     return torch.cat(outs, 2), state
 
 
@@ -149,32 +189,47 @@ def in_input_dtype(q, k, v, **options):
     )
 
 
-def by_length(short, long):
-    return lambda q, k, v, **options: (short if q.shape[1] == 1 else long)(q, k, v, **options)
+def by_length(short, long, most=1):
+    return lambda q, k, v, **options: (short if q.shape[1] <= most else long)(q, k, v, **options)
+
+
+def wrapped(axis, length):
+    """An index along one axis that wraps."""
+    return lambda x: x.index_select(axis, torch.arange(x.shape[axis]) % length)
+
+
+def narrow_l2norm(x):
+    return bfloat16(x * bfloat16((bfloat16(bfloat16(x * x).sum(-1, keepdim=True)) + 1e-6).rsqrt()))
+
+
+def rms_norm(x):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * x.shape[-1] ** -0.5
 
 
 def packing(slip=None):
-    def fn(q, k, v, g, beta, initial_state, cu_seqlens=None, **options):
+    def fn(q, k, v, g, beta, initial_state, output_final_state, cu_seqlens=None, **options):
         if cu_seqlens is None:
-            return plain(q, k, v, g, beta, initial_state, **options)
+            return plain(q, k, v, g, beta, initial_state, output_final_state, **options)
         results = []
         for n, (start, stop) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
-            slot = 0 if slip == "first state" else n
+            slot = {"first state": 0, "32 states": n % 32}.get(slip, n)
             state = None if initial_state is None else initial_state[slot : slot + 1]
             state = results[-1][1] if slip == "shared" and n else state
-            results.append(plain(*(x[:, start:stop] for x in (q, k, v, g, beta)), state, **options))
-        return torch.cat([out for out, _ in results], 1), torch.cat([state for _, state in results])
+            arrays = (x[:, start:stop] for x in (q, k, v, g, beta))
+            results.append(plain(*arrays, state, True, **options))
+        outs, states = zip(*results, strict=True)
+        return torch.cat(outs, 1), torch.cat(states) if output_final_state else None
 
     return fn
 
 
-def pooled(padding_slot=None):
+def pooled(padding_slot=None, least=0):
     def fn(q, k, v, initial_state, state_indices=None, inplace_state=False, **options):
         if state_indices is None:
             return plain(q, k, v, initial_state=initial_state, **options)
         out, states = plain(q, k, v, initial_state=initial_state[state_indices], **options)
         for slot, state in zip(state_indices.tolist(), states, strict=True):
-            if slot >= 0 or padding_slot is not None:
+            if slot >= least or padding_slot is not None:
                 initial_state[slot if slot >= 0 else padding_slot] = state
         return out, initial_state
 
@@ -204,6 +259,7 @@ specimen = specimens_of("gated_delta_rule")
 value_major = changed(initial_state=lambda x: x.mT, state=lambda x: x.mT)
 by_multiplier = changed(g=torch.log)
 unscaled = with_scale(lambda k, v: 1)
+always_normalising = changed(use_qk_l2norm_in_kernel=lambda _: True)
 floored = partial(torch.nn.functional.normalize, dim=-1)
 
 SOUND = [
@@ -234,6 +290,18 @@ SOUND = [
         changed(kernel(tiled=True, norm=floored), g=torch.log),
         conventions={"gate": "multiplier", "head_mapping": "tiled", "epsilon": "floor 1e-12"},
     ),
+    specimen("sequential-sum", kernel(sums=sequential_sum), precision="float32"),
+    specimen("sums-in-base-2", kernel(sums=in_base_2), precision="float32"),
+    specimen("transition-matrices", by_length(kernel(by_transitions), plain, 70)),
+    specimen("fast-path-when-long", by_length(plain, tensor_cores, 256)),
+    specimen("tf32-for-the-output-only", kernel(read=partial(chopped, bits=11))),
+    specimen("bfloat16-for-the-output-only", kernel(read=bfloat16)),
+    specimen("bfloat16-l2norm-only", kernel(norm=narrow_l2norm)),
+    specimen("scale-last", changed(unscaled, out=lambda x: x * 0.125), sizes=64, lacks="scale"),
+    specimen("always-normalises", always_normalising, conventions={"l2norm": "always"}),
+    specimen("rms-norm", kernel(norm=rms_norm), conventions={"epsilon": "mean 1e-6"}),
+    specimen("slot-0-pads", pooled(least=1), conventions={"padding_slot": 0}),
+    specimen("beta-doubled", changed(beta=lambda x: 2 * x), conventions={"beta_factor": 2}),
 ]
 
 FAULTY = [
@@ -278,9 +346,7 @@ FAULTY = [
         "no-epsilon", kernel(norm=lambda x: x / x.norm(dim=-1, keepdim=True)), "formula: epsilon"
     ),
     specimen("l2norm-ignored", kernel(norm=same), "formula: l2norm ignored"),
-    specimen(
-        "l2norm-forced", changed(use_qk_l2norm_in_kernel=lambda _: True), "flag: l2norm forced"
-    ),
+    specimen("l2norm-forced", always_normalising, "flag: l2norm forced"),
     specimen("beta-sigmoid", changed(beta=torch.sigmoid), "formula: beta form"),
     specimen("beta-clamped", changed(beta=lambda x: x.clamp(max=1)), "formula: beta clamped"),
     specimen("undecayed", kernel(recurrent, slip="undecayed"), "formula: decay order"),
@@ -386,5 +452,71 @@ FAULTY = [
     ),
     specimen(
         "scale-1-percent", with_scale(lambda k, v: 1.01 * k.shape[3] ** -0.5), "formula: scale"
+    ),
+    specimen(
+        "scale-bias",
+        with_scale(lambda k, v: 1.005 * k.shape[3] ** -0.5, tensor_cores),
+        "formula: scale",
+        dtypes="bfloat16",
+    ),
+    specimen(
+        "scale-bias-float32",
+        with_scale(lambda k, v: 1.0001 * k.shape[3] ** -0.5),
+        "formula: scale",
+        dtypes="bfloat16",
+    ),
+    specimen(
+        "scale-bias-at-128",
+        with_scale(lambda k, v: k.shape[3] ** -0.5 * (1.005 if k.shape[3] == 128 else 1)),
+        "formula: scale",
+    ),
+    specimen(
+        "beta-bias",
+        changed(tensor_cores, beta=lambda x: 1.005 * x.float()),
+        "formula: beta factor",
+        dtypes="bfloat16",
+    ),
+    specimen(
+        "beta-bias-float32",
+        changed(beta=lambda x: 1.0001 * x.float()),
+        "formula: beta factor",
+        dtypes="bfloat16",
+    ),
+    specimen(
+        "gate-bias",
+        changed(tensor_cores, g=lambda g: 1.005 * g),
+        "formula: gate factor",
+        dtypes="bfloat16",
+    ),
+    specimen(
+        "gate-bias-float32",
+        changed(g=lambda g: 1.0001 * g),
+        "formula: gate factor",
+        dtypes="bfloat16",
+    ),
+    specimen("gate-halved", changed(g=lambda g: g / 2), "convention: gate factor"),
+    specimen("beta-complement", changed(beta=lambda x: 1 - x), "formula: beta form"),
+    specimen("beta-late", changed(beta=lambda x: x.roll(1, 1)), "formula: beta shifted"),
+    specimen("beta-narrowed", changed(beta=bfloat16), "narrow arithmetic: narrow beta"),
+    specimen("rms-norm", kernel(norm=rms_norm), "formula: epsilon"),
+    specimen("slot-0-pads", pooled(least=1), "convention: padding slot"),
+    specimen("narrow-hand-over", kernel(slip="narrow hand-over", narrow=bfloat16), "narrow state"),
+    specimen("gates-of-32-heads", by_length(plain, changed(g=wrapped(2, 32))), "indexing: heads"),
+    specimen("states-of-32-sequences", packing("32 states"), "carry: packing", quick=False),
+    specimen(
+        "gates-of-4096-tokens", changed(g=wrapped(1, 4096)), "indexing: long sequence", quick=False
+    ),
+    specimen("zero-gate-resets", changed(g=lambda g: g.where(g != 0, -30)), "formula: zero inputs"),
+    specimen(
+        "four-conventions",
+        changed(
+            with_scale(lambda k, v: 1, kernel(tiled=True, norm=floored)),
+            initial_state=lambda x: x.mT,
+            state=lambda x: x.mT,
+        ),
+        "convention: state transposed",
+        "convention: head mapping",
+        "convention: scale",
+        "formula: epsilon",
     ),
 ]

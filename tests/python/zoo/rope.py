@@ -177,6 +177,25 @@ def renormalised(x, c, s):
     return step(x, c / norm, s / norm)
 
 
+def by_matrix(x, c, s):
+    """The partner comes from a product with a signed permutation, as on a matrix unit."""
+    turn = half_turn(torch.eye(x.shape[-1], dtype=x.dtype))
+    return x * c + x @ turn * s
+
+
+def by_three_products(x, c, s):
+    """Gauss's complex product, in which larger terms cancel."""
+    n = x.shape[-1] // 2
+    (a, b), c, s = x.float().chunk(2, -1), c[..., :n].float(), s[..., :n].float()
+    shared = c * (a + b)
+    return torch.cat([shared - b * (c + s), shared + a * (s - c)], -1).to(x.dtype)
+
+
+def with_scaled_q(q, k, cos, sin):
+    q, k = eager(q, k, cos, sin)
+    return q * 0.3, k
+
+
 def ernie(q, k, cos, sin):
     return kernel(tables=lambda x: x.repeat_interleave(2, -1), axis=2)(q, k, cos, sin)
 
@@ -203,6 +222,9 @@ SOUND = [
     ),
     specimen("deepseek", kernel(to_halves), conventions={"pairing": "adjacent_to_half"}),
     specimen("ernie-image", ernie, conventions={"table": "doubled", "layout": "bshd"}),
+    specimen("by-matrix", kernel(by_matrix)),
+    specimen("three-products", kernel(by_three_products)),
+    specimen("scaled-q", with_scaled_q, conventions={"q_factor": 0.3}),
 ]
 
 FAULTY = [
@@ -225,6 +247,8 @@ FAULTY = [
     ),
     specimen("other-way", kernel(lambda x, c, s: step(x, c, -s)), "convention: direction"),
     specimen("scaled", after(lambda y, x, cos: y * 0.125), "convention: scale"),
+    specimen("scale-bias", after(lambda y, x, cos: y * 1.005), "formula: scale", dtypes="bfloat16"),
+    specimen("tokens-first", kernel(axis=2), "convention: layout"),
     specimen("swapped", kernel(lambda x, c, s: step(x, s, c)), "formula: cos and sin swapped"),
     specimen(
         "no-minus",

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import torch
@@ -15,7 +16,7 @@ def yarn(frequencies, settings, width, slip):
 
     betas = {} if slip == "betas unread" else settings
     low, high = pair_with(betas.get("beta_fast", 32)), pair_with(betas.get("beta_slow", 1))
-    if settings.get("truncate", True):
+    if settings.get("truncate", True) or slip == "always truncates":
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, (width // 2 if slip == "ramp clamped" else width) - 1)
     slowed = ((torch.arange(width // 2) - low) / (high - low)).clamp(0, 1).to(frequencies.dtype)
@@ -26,7 +27,7 @@ def yarn(frequencies, settings, width, slip):
     return frequencies.lerp(frequencies / settings["factor"], slowed), gain
 
 
-def scaled(frequencies, settings, width, slip):
+def scaled(frequencies, settings, width, slip, length, limit):
     """The frequencies, and the factor on cos and sin."""
     kind = "default" if slip == "scaling ignored" else settings["rope_type"]
     if kind == "default":
@@ -35,6 +36,15 @@ def scaled(frequencies, settings, width, slip):
         return frequencies * settings["factor"] ** (1 if slip == "multiplied" else -1), 1
     if kind == "yarn":
         return yarn(frequencies, settings, width, slip)
+    if kind == "dynamic":
+        stretch = settings["factor"] * (max(length, limit) / limit - 1) + 1
+        return frequencies * stretch ** -(torch.arange(width // 2) * 2 / (width - 2)), 1
+    if kind == "longrope":
+        original = settings["original_max_position_embeddings"]
+        long = length >= original if slip == "long too early" else length > original
+        factors = torch.tensor(settings["long_factor" if long else "short_factor"])
+        gain = math.sqrt(1 + math.log(settings["factor"], original))
+        return frequencies / factors, settings.get("attention_factor", gain)
     if kind == "llama3":
         turns = settings["original_max_position_embeddings"] * frequencies / math.tau
         low, high = settings["low_freq_factor"], settings["high_freq_factor"]
@@ -67,7 +77,13 @@ def kernel(slip=None, *, work=torch.float32, by_exp=False, positions=same, rates
         exponents = exponents / 2 if slip == "exponent" else exponents
         theta = 1e4 if slip == "theta" else settings["rope_theta"]
         frequencies = torch.exp(-math.log(theta) * exponents) if by_exp else theta**-exponents
-        frequencies, gain = scaled(frequencies, settings, width, slip)
+        if slip == "running product":
+            steps = torch.full_like(exponents, theta ** (-2 / width))
+            frequencies = torch.stack(
+                [torch.tensor(1.0), *itertools.accumulate(steps, torch.mul)][:-1]
+            )
+        lengths = int(position_ids.max()) + 1, config["max_position_embeddings"]
+        frequencies, gain = scaled(frequencies, settings, width, slip, *lengths)
         where = positions(position_ids.to(work))[..., None]
         if position_ids.ndim == 3:
             where = where[..., 0].movedim(0, -1)[..., axis_of_pairs(settings, width // 2, slip)]
@@ -77,6 +93,22 @@ def kernel(slip=None, *, work=torch.float32, by_exp=False, positions=same, rates
         return (gain * angle.cos()).to(dtype), (gain * angle.sin()).to(dtype)
 
     return fn
+
+
+def in_old_spelling(config, position_ids, dtype):
+    """Reads only the keys of transformers 4."""
+    shared = {name: config[name] for name in ("rope_theta", "partial_rotary_factor")}
+    settings = (config["rope_scaling"] or {"rope_type": "default"}) | shared
+    return kernel()(config | {"rope_parameters": settings}, position_ids, dtype)
+
+
+def by_angle_sums(config, position_ids, dtype):
+    """Turns by the position's multiple of 256 and then by the rest, as two small tables allow."""
+    if config["rope_scaling"]:
+        return kernel()(config, position_ids, dtype)
+    parts = (position_ids // 256 * 256, position_ids % 256)
+    high, low = (torch.complex(*kernel()(config, part, torch.float32)) for part in parts)
+    return (high * low).real.to(dtype), (high * low).imag.to(dtype)
 
 
 def bfloat16(x):
@@ -91,6 +123,11 @@ SOUND = [
     specimen("float64", kernel(work=torch.float64)),
     specimen("wrapped", kernel(angles=lambda x: (x.double() % math.tau).float())),
     specimen("adjacent", kernel("adjacent"), conventions={"layout": "adjacent"}),
+    specimen("running-product", kernel("running product")),
+    specimen("in-turns", kernel(angles=lambda x: (x / math.tau).frac() * math.tau)),
+    specimen("angle-sums", by_angle_sums),
+    specimen("old-spelling", in_old_spelling),
+    specimen("always-truncates", kernel("always truncates"), lacks="yarn_truncate"),
 ]
 
 FAULTY = [
@@ -117,6 +154,10 @@ FAULTY = [
         kernel(positions=lambda x: chopped(x, 11), rates=lambda x: chopped(x, 11)),
         "angle precision",
     ),
+    specimen("always-truncates", kernel("always truncates"), "formula: yarn frequencies"),
+    specimen("long-too-early", kernel("long too early"), "formula: longrope length"),
+    specimen("slow-pairs-stand", kernel(rates=lambda x: x * (x > 4e-7)), "formula: frequencies"),
+    specimen("positions-of-16-bits", kernel(positions=lambda x: x % 65536), "angle precision"),
     specimen(
         "two-at-once",
         kernel("mscales unread", positions=bfloat16),

@@ -1,12 +1,11 @@
 """The ops that the checker knows."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from lastbit.checker._contract import Contract, contract_of, one_of
-from lastbit.checker._op import Op
+from lastbit.checker._op import Library, Op
 
 from .gdn.op import GatedDeltaRule
 from .inverse.op import TriInverse
@@ -16,14 +15,15 @@ from .tables.op import RopeTables
 OPS: dict[str, type[Op]] = {op.name: op for op in (Rope, RopeTables, GatedDeltaRule, TriInverse)}
 
 
-@lru_cache(maxsize=2)
-def _with_references(op: str, contract: Contract) -> Op:
+@lru_cache(maxsize=1)
+def _library(op: str, contract: Contract) -> Library:
     """Checking several kernels, or one after each edit, finds the references once."""
-    return OPS[op](contract)
+    return Library()
 
 
 def op_for(op: str, options: Mapping[str, Any]) -> Op:
     contract = contract_of(OPS[one_of("op", op, OPS)], options)
-    # What is asked of a kernel has no bearing on the cases and their bounds.
-    lenient = replace(contract, inplace=False, precision=None, exact=False)
-    return OPS[op](contract, _with_references(op, lenient))
+    # Only these have a bearing on the case that some settings stand for, and on its bounds.
+    shared = ("dtypes", "sizes", "heads", "conventions", "lacks", "seed")
+    key = Contract(**{name: getattr(contract, name) for name in shared})
+    return OPS[op](contract, _library(op, key))

@@ -1,56 +1,79 @@
 """The sound algorithms of each precision class, as keywords for `lastbit.simulate`."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from lastbit import cases
 from lastbit._base.arrays import Array
-from lastbit.checker._bounds import UNIT_ROUNDOFF
+from lastbit.checker._reference import UNIT_ROUNDOFF
 from lastbit.checker._trial import Arrays
 
 _LONGEST_CHUNK = 256
 
+Plan = Callable[[Arrays], Arrays]
+"""From a case's keywords to those that one algorithm adds or changes."""
 
-def _nudged(g: Array) -> Array:
-    """Gates that err as FP32 may: by an exp whose last bit always errs one way, as a fast one's
-    can, and by the rounding of their running sum in a long chunk."""
-    g = g.astype(np.float32)
-    pieces = np.split(g, range(_LONGEST_CHUNK, g.shape[1], _LONGEST_CHUNK), axis=1)
-    sums = np.concatenate([piece.cumsum(1) for piece in pieces], axis=1)
-    signs = np.resize(np.array([1, -1], np.float32), g.shape[1])[:, None]
-    return g + np.float32(2**-23) * (1 - g) + np.float32(2**-24) * signs * sums
+
+def _with_gates_nudged(draw: int, case: Arrays) -> Arrays:
+    """Gates that err as FP32 may. An exp's last bit can always err one way, as a fast one's does.
+    Each step of a chunk's running sum is rounded, by up to half a unit of that sum."""
+    g = case["g"].astype(np.float64)
+    sums = np.abs(g).cumsum(1)
+    sums[:, _LONGEST_CHUNK:] -= sums[:, :-_LONGEST_CHUNK].copy()
+    signs = np.sign(cases.random(g.shape, seed=draw, stream="gate signs"))
+    nudged = g + 2.0**-23 * (1 - g) + 2.0**-24 * signs * sums
+    return {"rule": "recurrent", "g": nudged.astype(np.float32)}
 
 
 def _widened(case: Arrays) -> Arrays:
     return {name: case[name].astype(np.float32) for name in "qkv"}
 
 
-def plans(case: Arrays, dtype: str, precision: str) -> Iterator[dict[str, Any]]:
-    long_chunk = min(max(case["v"].shape[1], 16), _LONGEST_CHUNK)
-    if precision == "float32":
-        yield {}
-        yield {"profile": "hf-4.57-hopper", **_widened(case)}
-        yield {"chunk_size": 16, "inverse_method": "substitution"}
-        yield {"chunk_size": long_chunk, "inverse_method": "doubling"}
-        yield {"rule": "recurrent", "g": _nudged(case["g"])}
-        return
-    narrow = "tf32" if precision == "float16" and dtype != "float16" else precision
-    doubling = {"operands": narrow, "inverse_method": "doubling", "inverse": narrow}
-    yield doubling
-    for chunk_size in (16, min(long_chunk, 128)):
-        yield {"operands": narrow, "inverse_method": "substitution", "chunk_size": chunk_size}
-    if precision == dtype:  # that profile has the l2norm in the inputs' dtype
-        yield {"profile": "hf-4.57-hopper", "operands": narrow}
-        yield {"profile": "hf-4.57-hopper"}
-    if narrow == "tf32":  # tensor cores chop their operands, so products come out a little short
-        wide = _widened(case)
-        yield doubling | wide | {"v": wide["v"] * (1 - 2**-9)}
+def _chunked(size: int, case: Arrays, **plan: str) -> Arrays:
+    """A chunk is no longer than the case, since padding takes time and changes nothing."""
+    return {"chunk_size": min(size, max(case["v"].shape[1], 2)), **plan}
 
 
-def jittered(case: Arrays, precision: str, random: Callable[..., Array]) -> Iterator[Arrays]:
-    """Inputs rounded in other ways. Where q . k nearly cancels, the way decides the error."""
+def _by_rows(case: Arrays) -> Arrays:
+    return _chunked(64, case, profile="hf-4.57-hopper") | _widened(case)
+
+
+def _truncated(case: Arrays) -> Arrays:
+    """Tensor cores truncate their operands to TF32, so products come out a little short."""
+    wide = _widened(case)
+    plan = _chunked(64, case, operands="tf32", inverse_method="doubling", inverse="tf32")
+    return plan | wide | {"v": wide["v"] * np.float32(1 - 2**-9)}
+
+
+def _jittered(precision: str, draw: int, case: Arrays) -> Arrays:
+    """Inputs rounded in another way. Where q . k nearly cancels, the way decides the error."""
     unit = UNIT_ROUNDOFF[precision]
-    how = {"distribution": "uniform", "scale": 2 * unit, "shift": 1 - unit}
-    for draw in range(3):
-        yield {n: x * random(f"{n}{draw}", x.shape, **how) for n, x in _widened(case).items()}
+
+    def jitter(name: str, x: Array) -> Array:
+        uniform = cases.random(x.shape, seed=draw, stream=name, distribution="uniform")
+        return x * (1 + unit * (2 * uniform - 1))
+
+    return _chunked(64, case) | {name: jitter(name, x) for name, x in _widened(case).items()}
+
+
+def plans(dtype: str, precision: str, *, erratic: bool) -> list[Plan]:
+    """An `erratic` case is one in which few roundings may decide the error."""
+    if precision == "float32":
+        return [
+            partial(_with_gates_nudged, 0),
+            partial(_chunked, 64),
+            _by_rows,
+            partial(_chunked, 16, inverse_method="substitution"),
+            partial(_chunked, _LONGEST_CHUNK, inverse_method="doubling"),
+            partial(_with_gates_nudged, 1),
+        ]
+    narrow = "tf32" if precision == "float16" and dtype != "float16" else precision
+    found: list[Plan] = [_truncated] if narrow == "tf32" else []
+    found.append(partial(_chunked, 64, operands=narrow, inverse_method="doubling", inverse=narrow))
+    for size in (16, 128):
+        found.append(partial(_chunked, size, operands=narrow, inverse_method="substitution"))
+    if precision == dtype:  # that profile has the l2norm in the inputs' dtype
+        found.append(partial(_chunked, 64, profile="hf-4.57-hopper", operands=narrow))
+    return found + [partial(_jittered, precision, draw) for draw in range(3 if erratic else 0)]

@@ -37,7 +37,7 @@ def _chunk(
     def product(a: Array, b: Array) -> Array:
         return _rounded(a, bits) @ _rounded(b, bits)
 
-    identity = torch.eye(g.shape[-2])
+    identity = g.new_ones(g.shape[-2]).diag()
     gamma = g.cumsum(-2)
     decay = (gamma - gamma.mT).tril().exp().tril()
     system = identity + (product(k, k.mT) * beta * decay).tril(-1)
@@ -56,8 +56,9 @@ def gradients(case: Arrays, upstream: Arrays, chunk_size: int, bits: int) -> Arr
     def tensor(x: Array) -> Array:
         return to_torch(np.array(x, np.float32))
 
-    leaves = {n: tensor(case[n]).requires_grad_() for n in NAMES if case[n] is not None}
-    with torch.enable_grad():
+    # The caller may have set torch up for a server, in which autograd is off or narrow.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        leaves = {n: tensor(case[n]).requires_grad_() for n in NAMES if case[n] is not None}
         q, k, v, g, beta = (leaves[name].transpose(1, 2) for name in NAMES[:5])
         if case["use_qk_l2norm_in_kernel"]:
             q, k = (_rounded(x * (x.square().sum(-1, True) + 1e-6).rsqrt(), bits) for x in (q, k))
@@ -65,7 +66,7 @@ def gradients(case: Arrays, upstream: Arrays, chunk_size: int, bits: int) -> Arr
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
         offsets = [0, v.shape[2]] if case["cu_seqlens"] is None else case["cu_seqlens"].tolist()
         shape = (len(v) * (len(offsets) - 1), v.shape[1], k.shape[3], v.shape[3])
-        states = list(leaves.get("initial_state", torch.zeros(shape)).split(len(v)))
+        states = list(leaves.get("initial_state", v.new_zeros(shape)).split(len(v)))
         outs = []
         for n, (start, stop) in enumerate(pairwise(offsets)):
             for t in range(start, stop, chunk_size):

@@ -1,6 +1,7 @@
 """The gated delta rule, as the checker sees it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -10,27 +11,27 @@ from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name, is_tensor
 from lastbit._base.profiles import DEFAULT_PROFILE, PROFILES
 from lastbit._ops.gdn.call import GdnInputs, GdnOptions
-from lastbit.checker._examination import Examination
-from lastbit.checker._op import (
-    SHARED_FEATURES,
-    Alternative,
-    Label,
-    Need,
-    Op,
-    named,
-    size_traits,
-    tail_traits,
+from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
+from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
+from lastbit.checker._readings import Alternative, Fit, Reading
+from lastbit.checker._reference import Baseline
+from lastbit.checker._suite.factors import Blame, Factor, Settings
+from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
+
+from . import baselines, gradients, slips, suite
+from .conventions import (
+    CONVENTIONS,
+    FLAG,
+    PER_TOKEN,
+    STANDARD,
+    in_declared_form,
+    in_kernel_form,
+    in_standard_form,
+    is_padding,
+    turned,
+    without_padding,
 )
-from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Fault, Outcome, Reading, Trial
 
-from . import baselines as gdn_baselines
-from . import gradients, readings, stage_slips
-from .narrow_state import narrow_state_faults
-from .readings import in_kernel_form, in_standard_form
-from .suite import Suite
-
-_PER_TOKEN = ("q", "k", "v", "g", "beta")
-_FLAG = "use_qk_l2norm_in_kernel"
 _RULES = {
     "chunked": "prefill",
     "recurrent": "decode",
@@ -58,9 +59,14 @@ class GatedDeltaRule(Op):
     differentiable = gradients.NAMES
     read_only = ("cu_seqlens", "state_indices")
     limits = ("sizes", "heads", "max_tokens", "token_multiple")
-    standard = readings.STANDARD
-    conventions = readings.CONVENTIONS
-    shown_with: ClassVar[Mapping[str, str]] = {"head_mapping": "grouped_heads", "epsilon": "l2norm"}
+    standard = STANDARD
+    conventions = CONVENTIONS
+    forms = ("gate", "state_layout")
+    shown_with: ClassVar[Mapping[str, str]] = {
+        "head_mapping": "grouped_heads",
+        "epsilon": "l2norm",
+        "padding_slot": "state_pool",
+    }
     features: ClassVar[Mapping[str, Need]] = {
         "gradients": Need.OPTIONAL,
         "state_gradients": Need.OPTIONAL,
@@ -71,6 +77,10 @@ class GatedDeltaRule(Op):
         "packing": Need.OPTIONAL,
         "scale": Need.OPTIONAL,
         "state_pool": Need.OPTIONAL,
+        "empty_sequences": Need.OPTIONAL,
+        "float32_beta": Need.OPTIONAL,
+        "infinite_gate": Need.OPTIONAL,
+        "no_gate": Need.OPTIONAL,
         **SHARED_FEATURES,
     }
     keywords: ClassVar[Mapping[str, str]] = {
@@ -84,22 +94,27 @@ class GatedDeltaRule(Op):
         for rule, use in _RULES.items()
     }
     eager_recipes = tuple(f"{DEFAULT_PROFILE}/{rule}" for rule in _RULES)
-    hardships: ClassVar[Mapping[str, Label]] = {
-        "parallel": Label(
-            "unstable inverse",
-            "parallel keys",
-            "on near-parallel keys with beta near 1, as an inverse by powers of L does",
-        ),
-        "decay": Label(
-            "exponent range", "strong decay", "where the gates of a chunk sum far below 0"
-        ),
-        "range": Label("exponent range", "value range", "on very large or very small values"),
-        "zeros": Label("formula", "zero inputs", "where some of q, k, v, g or beta are exactly 0"),
-        "beta": Label("formula", "beta above 1", "with beta up to 2"),
-        "long": Label("carry", "long sequence", "on a long sequence with slow decay"),
-        "scale": Label("flag", "scale keyword", "with scale="),
-        "packed": Label("carry", "packing", "on packed sequences, which differ from separate ones"),
-        "pool": Label("indexing", "state pool", "on a pool of states with a padding slot"),
+    regimes = suite.REGIMES
+    extras = suite.EXTRAS
+    causal = True
+    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "gate": ("g",),
+        "beta": ("beta",),
+        "gates": ("g", "beta"),
+        "state": ("initial_state",),
+        "final state": ("final_state",),
+        "q and k": ("q", "k"),
+        "q": ("q",),
+        "k": ("k",),
+        "v": ("v",),
+        "output": ("out",),
+    }
+    own_factors = ("gate", "beta", "q", "output")
+    renamed: ClassVar[Mapping[str, Blame]] = {
+        "narrow state": Blame("narrow state", "narrow state"),
+        "narrow final state": Blame("narrow state", "narrow state"),
+        "state transposed": Blame("convention", "state transposed"),
+        "final state transposed": Blame("convention", "state transposed"),
     }
 
     def validate(self) -> None:
@@ -113,9 +128,34 @@ class GatedDeltaRule(Op):
                 f"max_tokens: got {contract.max_tokens}, wanted a multiple of token_multiple"
             )
 
-    def suite(self) -> Iterator[Trial]:
-        for dtype in self.contract.dtypes:
-            yield from Suite(self, dtype)
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]:
+        fields = text_model(config).fields
+        keys = ("key_head_dim", "value_head_dim", "num_value_heads", "num_key_heads")
+        numbers = [count(f"like: linear_{key}", fields.get(f"linear_{key}")) for key in keys]
+        return {"sizes": [tuple(numbers[:2])], "heads": tuple(numbers[2:])}
+
+    def factors(self) -> Iterable[Factor]:
+        return suite.factors(self)
+
+    def build(self, settings: Settings) -> Arrays:
+        return suite.build(self, settings)
+
+    def cost(self, settings: Settings) -> float:
+        return suite.cost(settings)
+
+    def allows(self, settings: Settings) -> bool:
+        return suite.allows(self, settings)
+
+    def cuts(self, settings: Settings) -> tuple[int, ...]:
+        return suite.cuts(settings)
+
+    def reach(self, trial: Trial) -> dict[str, int]:
+        offsets = trial.inputs.get("cu_seqlens")
+        if offsets is None:
+            return super().reach(trial)
+        longest = int(np.diff(offsets).max())
+        return super().reach(trial) | {"tokens": longest, "packed sequences": len(offsets) - 1}
 
     def axes(self, name: str, inputs: Arrays) -> str:
         if name in ("q", "k") and inputs["k"].shape[2] != inputs["v"].shape[2]:
@@ -128,8 +168,8 @@ class GatedDeltaRule(Op):
         return len(inputs["v"]) if letter == "b" else super().extent(inputs, letter)
 
     def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
-        case = {name: inputs[name] for name in _PER_TOKEN}
-        case |= {"initial_state": inputs.get("initial_state"), _FLAG: bool(inputs.get(_FLAG))}
+        case = {name: inputs[name] for name in PER_TOKEN}
+        case |= {"initial_state": inputs.get("initial_state"), FLAG: bool(inputs.get(FLAG))}
         for name in inputs.keys() - {*case, "cu_seqlens", "scale", "output_final_state"}:
             raise ValueError(f"got the input {name!r}, wanted only those of gated_delta_rule")
         if inputs.get("cu_seqlens") is not None:
@@ -142,17 +182,13 @@ class GatedDeltaRule(Op):
                 "packed sequences cannot be fed in pieces or padded"
             )
         # Asking for the envelope checks the shapes.
-        state = self._turned("initial_state", case["initial_state"])
+        state = turned(case["initial_state"], self.declared)
         standard = {"initial_state": state, "cu_seqlens": case.get("cu_seqlens")}
         self._gap(case | standard, "chunked", DEFAULT_PROFILE)
         return case, dtype_name(case["q"].dtype)
 
     def from_model(self, inputs: Arrays, recipe: Mapping[str, Any]) -> Arrays:
-        g, gate = inputs["g"], self.declared["gate"]
-        return inputs | {
-            "g": g if gate == "log" else readings.gate_for_kernel(g.astype(np.float32), gate),
-            "initial_state": self._turned("initial_state", inputs.get("initial_state")),
-        }
+        return in_declared_form(inputs, self.declared)
 
     def features_of(self, inputs: Arrays) -> Iterator[str]:
         yield from super().features_of(inputs)
@@ -160,17 +196,13 @@ class GatedDeltaRule(Op):
             yield "grouped_heads"
         if inputs["initial_state"] is not None:
             yield "initial_state"
-        if inputs[_FLAG]:
+        if inputs[FLAG]:
             yield "l2norm"
 
     def shrinkable(self, trial: Trial) -> str:
         whole_rows = any(trial.inputs.get(name) is not None for name in self.read_only)
         whole_heads = self.contract.heads or "g" in self.axes("k", trial.inputs)
-        return "".join(
-            a
-            for a, kept in zip("bht", (whole_rows, whole_heads, whole_rows), strict=True)
-            if not kept
-        )
+        return ("" if whole_rows else "bt") + ("" if whole_heads else "h")
 
     def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
         tokens = arguments["v"].shape[1]
@@ -181,11 +213,12 @@ class GatedDeltaRule(Op):
         if len(starts) == 1:
             return self._invoke_padded(fn, options)
         outs, state = [], options["initial_state"]
+        given = [name for name in PER_TOKEN if arguments[name] is not None]
         for start, stop in pairwise([*starts, tokens]):
-            piece = {name: _joined([arguments[name][:, start:stop]]) for name in _PER_TOKEN}
-            piece |= {"initial_state": state} | (
-                {"output_final_state": True} if stop < tokens else {}
-            )
+            piece = {name: _joined([arguments[name][:, start:stop]]) for name in given}
+            piece["initial_state"] = state
+            if stop < tokens:
+                piece["output_final_state"] = True
             out, state = self._invoke_padded(fn, options | piece).values()
             outs.append(_joined([out]))  # a copy, in case the kernel uses its buffer again
         return {"out": _joined(outs), "final_state": state}
@@ -195,12 +228,12 @@ class GatedDeltaRule(Op):
         tokens = options["v"].shape[1]
         if padding := -tokens % (self.contract.token_multiple or 1):
             idle = {"g": float(self.declared["gate"] == "multiplier"), "beta": 0.0}
-            for name in _PER_TOKEN:
-                x = options[name]
-                options[name] = _joined([x, _filled(x, padding, idle.get(name, 1.0))])
+            for name in PER_TOKEN:
+                if (x := options[name]) is not None:
+                    options[name] = _joined([x, _filled(x, padding, idle.get(name, 1.0))])
         # A kernel that lacks a feature need not take its keyword.
-        if not self.tries("l2norm") and not options[_FLAG]:
-            del options[_FLAG]
+        if not self.tries("l2norm") and not options[FLAG]:
+            del options[FLAG]
         if not self.tries("initial_state") and options["initial_state"] is None:
             del options["initial_state"]
         q, k, v = (options.pop(name) for name in "qkv")
@@ -212,16 +245,20 @@ class GatedDeltaRule(Op):
             results["final_state"] = options["initial_state"]
         return results | ({"out": results["out"][:, :tokens]} if padding else {})
 
-    def declined(self, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, str]]:
-        if probe := outcomes.get("key-head-without-q"):
-            state = probe.results.get("final_state", np.empty(0))
-            if state.shape[1:2] == probe.trial.inputs["k"].shape[2:3] and not self.contract.heads:
-                yield "grouped_heads", "it counts heads by q, as HF's own function does"
+    def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
+        state = outcome.results.get("final_state", np.empty(0))
+        if feature == "grouped_heads" and state.shape[1:2] == outcome.trial.inputs["k"].shape[2:3]:
+            return "it counts heads by q, as HF's own function does"
+        if feature == "infinite_gate" and not all(
+            np.isfinite(x).all() for x in outcome.results.values()
+        ):
+            return "it gives NaN there, as eager's chunked rule does"
+        return ""
 
     def tidy(self, trial: Trial, results: Arrays) -> Arrays:
-        slots, out = trial.inputs.get("state_indices"), results.get("out")
-        if slots is not None and out is not None and out.shape[:1] == slots.shape:
-            out[slots < 0] = 0
+        pooled = trial.inputs.get("state_indices") is not None
+        if pooled and np.shape(results.get("out", ())) == trial.inputs["v"].shape:
+            return results | {"out": without_padding(trial.inputs, self.declared, results["out"])}
         return results
 
     def truth(self, trial: Trial) -> Arrays:
@@ -237,13 +274,12 @@ class GatedDeltaRule(Op):
                 progress=False,
             )
             results |= self._gradients(
-                {n: x for n, x in found._asdict().items() if case[n] is not None}
+                {n: x for n, x in found._asdict().items() if trial.inputs[n] is not None}
             )
         return results
 
     def _turned(self, name: str, x: Array) -> Array:
-        vk = name.endswith("_state") and self.declared["state_layout"] == "vk"
-        return x.swapaxes(2, 3) if vk and getattr(x, "ndim", None) == 4 else x
+        return turned(x, self.declared) if name.endswith("_state") else x
 
     def _upstream(self, trial: Trial) -> Arrays:
         given = {name: trial.inputs.get(UPSTREAM + name) for name in self.outputs}
@@ -255,28 +291,39 @@ class GatedDeltaRule(Op):
     def _for_twins(self, trial: Trial) -> Arrays:
         case = in_standard_form(trial.inputs, self.declared)
         wide = [name for name, x in case.items() if getattr(x, "dtype", None) == np.float64]
-        return case | {name: case[name].astype(np.float32) for name in wide + ["v"] * ("k" in wide)}
+        if "k" in wide:  # the twins want q, k and v in one dtype
+            wide.append("v")
+        return case | {name: case[name].astype(np.float32) for name in wide}
 
-    def _simulated(self, trial: Trial, **plan: Any) -> Arrays:
-        case = self._for_twins(trial) | plan
-        out, state = simulate.gated_delta_rule(**case, output_final_state=True, dtype=trial.dtype)
+    def _simulated(self, trial: Trial, keywords: Arrays, dtype: str) -> Arrays:
+        out, state = simulate.gated_delta_rule(**keywords, output_final_state=True, dtype=dtype)
         return in_kernel_form(trial.inputs, self.declared, out, state)
 
-    def baselines(self, trial: Trial, precision: str) -> Iterator[Arrays]:
+    def _baseline(self, trial: Trial, plan: baselines.Plan) -> Arrays:
         case = self._for_twins(trial)
-        plans = list(gdn_baselines.plans(case, trial.dtype, precision))
-        if trial.family == "user" and precision != "float32":
-            plans += gdn_baselines.jittered(case, precision, self.random)
-        yield from (self._simulated(trial, **plan) for plan in plans)
+        # A chunked algorithm cannot take -inf, and this gate closes just as well.
+        case["g"] = np.where(np.isneginf(case["g"]), -200, case["g"]).astype(case["g"].dtype)
+        return self._simulated(trial, case | plan(case), "float32")
+
+    def _gradient_baseline(self, trial: Trial, chunk_size: int, bits: int) -> Arrays:
+        case, upstream = self._for_twins(trial), self._upstream(trial)
+        return self._gradients(gradients.gradients(case, upstream, chunk_size, bits))
+
+    def baselines(self, trial: Trial, precision: str) -> list[Baseline]:
+        erratic = trial.family == "user" or trial.inputs["v"].shape[1] < self.stretch
+        plans = baselines.plans(trial.dtype, precision, erratic=erratic)
+        found: list[Baseline] = [partial(self._baseline, trial, plan) for plan in plans]
         for chunk_size in (16, 64) if trial.backward else ():
-            found = gradients.gradients(case, self._upstream(trial), chunk_size, _BITS[precision])
-            yield self._gradients({name: x.astype(case[name].dtype) for name, x in found.items()})
+            found.insert(0, partial(self._gradient_baseline, trial, chunk_size, _BITS[precision]))
+        return found
 
     def sound_class(self, dtype: str) -> str:
         return "bfloat16"
 
     def class_of(self, trial: Trial, output: str, precision: str) -> str:
-        return "float32" if trial.family == "idle" and output == "final_state" else precision
+        # With beta at 0 no product touches the state, so every class must keep it to FP32.
+        idle = output == "final_state" and not trial.inputs["beta"].any()
+        return "float32" if idle else precision
 
     def result_dtype(self, trial: Trial, output: str) -> str:
         if output.startswith(GRADIENT):
@@ -291,8 +338,8 @@ class GatedDeltaRule(Op):
         return {"rule": rule, "profile": profile}
 
     def _gap(self, case: Arrays, rule: str, profile: str) -> str:
-        inputs = GdnInputs(*(case[name] for name in (*_PER_TOKEN, "initial_state", "cu_seqlens")))
-        options = GdnOptions(case[_FLAG], case.get("scale"), profile=profile)
+        inputs = GdnInputs(*(case[name] for name in (*PER_TOKEN, "initial_state", "cu_seqlens")))
+        options = GdnOptions(case[FLAG], case.get("scale"), profile=profile)
         return _core.gdn_parity_gap(rule, inputs, options)
 
     def promises(self, trial: Trial, recipe: str) -> bool:
@@ -300,14 +347,16 @@ class GatedDeltaRule(Op):
         tokens = trial.inputs["v"].shape[1]
         in_pieces = tokens > (self.contract.max_tokens or tokens)
         # Eager has no packing, and takes its summation orders from the strides and the batch.
-        if trial.layout != "dense" or trial.family in ("packed", "pool") or trial.backward:
+        indexed = any(trial.inputs.get(name) is not None for name in self.read_only)
+        if trial.layout != "dense" or indexed or trial.backward:
             return False
         if in_pieces and plan["rule"] == "chunked":
             return False
         return not self._gap(self._for_twins(trial), **plan)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
-        return self._simulated(trial, **self._plan(trial, recipe))
+        keywords = self._for_twins(trial) | self._plan(trial, recipe)
+        return self._simulated(trial, keywords, trial.dtype)
 
     def stages(self, trial: Trial) -> Arrays:
         true = oracle.gated_delta_rule_stages(**in_standard_form(trial.inputs, self.declared))
@@ -316,61 +365,59 @@ class GatedDeltaRule(Op):
         return {f"{who}.{name}": x for who, stages in both.items() for name, x in stages.items()}
 
     def model(self, trial: Trial, reading: Reading) -> Arrays:
-        return readings.model(trial.inputs, reading)
+        return slips.model(trial.inputs, reading)
 
-    def alternatives(self, outcomes: Mapping[str, Outcome]) -> Iterable[Alternative]:
-        return readings.alternatives(outcomes)
-
-    def long_alternatives(self) -> Iterable[Alternative]:
-        return stage_slips.alternatives()
+    def alternatives(self, outcome: Outcome) -> Iterable[Alternative | Fit]:
+        return slips.alternatives(outcome)
 
     def undefined(self, trial: Trial, reading: Reading) -> bool:
-        if trial.cuts and any(
-            reading[e] for e in ("initial_state", "final_state", "carry", "stage")
-        ):
+        in_one_call = ("initial", "final", "carry", "stage", "state change", "final state change")
+        if trial.cuts and any(entry in reading for entry in in_one_call):
             return True  # the model makes one call
-        return reading["gate"] == "multiplier" and bool((trial.inputs["g"] <= 0).any())
+        oblong = trial.inputs["k"].shape[3] != trial.inputs["v"].shape[3]
+        return oblong and reading["state_layout"] != self.declared["state_layout"]
 
-    def traits(self, trial: Trial) -> Iterator[Label]:
-        inputs = trial.inputs
-        (_, tokens, _, key_size), value_size = inputs["k"].shape, inputs["v"].shape[3]
-        for chunk in (16, 32, 64, 128):
-            if tokens > chunk:
-                yield Label("carry", "across chunks", f"more than {chunk} tokens")
-        yield from tail_traits(tokens, "chunk")
-        for chunk in (16, 32, 64):
-            if tokens % chunk == 0:
-                yield Label("indexing", "whole chunks", f"a length that is a multiple of {chunk}")
-        if inputs["initial_state"] is None:
-            yield Label("carry", "initial state", "no initial state")
-        else:
-            yield Label("carry", "initial state", "an initial state")
-        if "g" in self.axes("k", inputs):
-            yield Label("indexing", "head mapping", "fewer key heads than value heads")
-        if key_size != value_size:
-            yield Label("indexing", "head size", "K other than V")
-        yield Label("flag", "l2norm", f"{_FLAG}={inputs[_FLAG]}")
-        yield from super().traits(trial)
-        yield from size_traits(key_size, "key size")
-        yield from size_traits(value_size, "value size")
+    def sign(self, outcome: Outcome) -> Label | None:
+        state = np.ascontiguousarray(outcome.results.get("final_state", ()), np.float32)
+        usable = np.isfinite(state).all() and len(np.unique(state.ravel()[:1024])) >= 64
+        if not usable or (state.view(np.uint32) & 0x1FFF).any():
+            return None
+        text = (
+            "no element of final_state has more than 11 significant bits. The state is kept in 16 "
+            "bits, where small updates and slow decay are lost"
+        )
+        return Label("narrow state", "narrow state", text)
 
-    def touches(self, trial: Trial, family: str) -> bool:
-        if family == "parallel":  # so are random keys in few dimensions
-            return trial.inputs["k"].shape[3] < 32 or "similar" in trial.name
-        stems = {
-            "decay": ("gate-", "gradient-decay"),
-            "long": ("slow-fade",),
-            "range": ("gate-", "large", "tiny-key", "gradient-tiny"),
-        }
-        return trial.name.startswith(stems.get(family, ()))
+    def inspect(self, inquiry: Inquiry) -> Label | None:
+        if inquiry.outcome.trial.inputs.get("state_indices") is not None:
+            return self._misused_slots(inquiry.outcome)
+        return self._idle_drift(inquiry)
 
-    def diagnose(self, examination: Examination) -> Iterator[Fault]:
-        return narrow_state_faults(examination)
+    def _misused_slots(self, outcome: Outcome) -> Label | None:
+        inputs, pool = outcome.trial.inputs, outcome.results.get("final_state")
+        slots, before = inputs["state_indices"], inputs["initial_state"]
+        if pool is None or pool.shape != before.shape:
+            return None
+        written = set(np.flatnonzero((pool != before).any((1, 2, 3))).tolist())
+        named_slots = set(slots[~is_padding(inputs, self.declared)].tolist())
+        if named_slots - written == {0} and written <= named_slots:
+            text = (
+                "It leaves the pool's slot 0 alone, as if that stood for padding. If that is "
+                "intended, declare conventions={'padding_slot': 0}"
+            )
+            return Label("convention", "padding slot", text)
+        if written == named_slots:
+            return None
+        text = f"With the indices {slots.tolist()[:16]}, it wrote the slots {sorted(written)[:16]}"
+        return Label("indexing", "state pool", text)
 
-    def clue(self, outcome: Outcome) -> str:
-        slots, pool = outcome.trial.inputs.get("state_indices"), outcome.results.get("final_state")
-        before = outcome.trial.inputs["initial_state"]
-        if slots is None or pool is None or pool.shape != before.shape:
-            return ""
-        stray = [i for i in range(len(pool)) if i not in slots and (pool[i] != before[i]).any()]
-        return f"With the indices {slots.tolist()}, it wrote to the slots {stray}" if stray else ""
+    def _idle_drift(self, inquiry: Inquiry) -> Label | None:
+        """An idle state, which only decays, shows how the state and the decay are kept."""
+        inputs, miss = inquiry.outcome.trial.inputs, inquiry.miss
+        if "beta" not in inquiry.blamed or inputs["beta"].any() or miss.error > 0.1:
+            return None
+        if "gates" in inquiry.blamed:
+            text = "The decay of an idle state is not found to FP32 accuracy"
+            return Label("narrow arithmetic", "narrow gate", text)
+        text = "A state that nothing touches drifts, as if it were rounded to 16 bits on its way"
+        return Label("narrow state", "narrow state", text)

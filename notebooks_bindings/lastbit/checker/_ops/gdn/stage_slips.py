@@ -1,23 +1,29 @@
 """The chunked rule with one of its stages wrong. The names are `gated_delta_rule_stages`'s."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from lastbit import oracle
-from lastbit._base.arrays import Array
-from lastbit.checker._op import Alternative
+from lastbit._base.arrays import Array, numpy_dtype
+from lastbit.checker._readings import Alternative
 
 # slip: kind, name, text
 _SLIPS = {
     "gamma exclusive": ("formula", "gate sum", "gamma leaves out each token's own gate"),
     "gamma unsummed": ("formula", "gate sum", "gamma is g itself, not its running sum"),
     "gamma global": ("carry", "gate sum", "gamma does not start anew in each chunk"),
+    "gamma bfloat16": ("narrow arithmetic", "narrow gate", "gamma is rounded to BF16"),
+    "gamma float16": ("narrow arithmetic", "narrow gate", "gamma is rounded to FP16"),
     "l negated": ("formula", "chunk inverse", "it inverts I - L"),
     "l undecayed": ("formula", "chunk decay", "L lacks its decay"),
     "l beta": ("formula", "chunk inverse", "L takes beta by column, not by row"),
+    "l unscaled": ("formula", "chunk inverse", "L lacks beta"),
     "l dropped": ("formula", "no delta correction", "the inverse is left out"),
     "w undecayed": ("formula", "chunk decay", "W lacks exp(gamma)"),
+    "w beta": ("formula", "beta form", "W lacks beta"),
+    "u beta": ("formula", "beta form", "U lacks beta"),
     "w dropped": ("carry", "across chunks", "the correction ignores the incoming state"),
     "q undecayed": ("formula", "chunk decay", "q reads the incoming state without its decay"),
     "q dropped": ("carry", "across chunks", "the output ignores the incoming state"),
@@ -28,14 +34,23 @@ _SLIPS = {
 }
 
 
-def alternatives() -> Iterator[Alternative]:
-    for size in (64, 32, 16):
-        for slip, (kind, name, text) in _SLIPS.items():
-            yield Alternative("stage", (slip, size), kind, name, f"In chunks of {size}, {text}")
+class Slip(NamedTuple):
+    name: str
+    chunk_size: int
 
 
-def sequence(slip: str, size: int, state: Array, *arrays: Array) -> Array:
+def alternatives(tokens: int) -> Iterator[Alternative]:
+    """A case within one chunk cannot tell the chunk's size, so it gets the usual one alone."""
+    for size in (64, 32, 16, 128):
+        if size == 64 or tokens > min(size, 64):
+            for slip, (kind, name, text) in _SLIPS.items():
+                text = f"In chunks of {size}, {text}"
+                yield Alternative("stage", Slip(slip, size), kind, name, text)
+
+
+def sequence(stage: Slip, state: Array, *arrays: Array) -> Array:
     """Takes q, k, v, g, beta and out of one sequence. Fills out, and returns the final state."""
+    slip, size = stage
     offset = 0
 
     def unless(name: str, x: Array, otherwise: Array = 1) -> Array:
@@ -45,6 +60,8 @@ def sequence(slip: str, size: int, state: Array, *arrays: Array) -> Array:
         q, k, v, g, beta, out = (x[:, start : start + size].swapaxes(1, 2) for x in arrays)
         g, beta = g[..., None], beta[..., None]
         gamma = unless("gamma unsummed", g.cumsum(2), g) + offset
+        if slip in ("gamma bfloat16", "gamma float16"):
+            gamma = gamma.astype(np.float32).astype(numpy_dtype(slip.split()[1])).astype(np.float64)
         last = gamma[:, :, -1:]
         if slip == "gamma exclusive":
             gamma = gamma - g
@@ -52,10 +69,11 @@ def sequence(slip: str, size: int, state: Array, *arrays: Array) -> Array:
         offset = unless("gamma global", 0, last)
         mask = np.tri(g.shape[2])
         decay = np.exp((gamma - gamma.swapaxes(2, 3)) * mask) * mask
-        l = k @ k.swapaxes(2, 3) * unless("l beta", beta, beta.swapaxes(2, 3))
+        l = k @ k.swapaxes(2, 3) * unless("l unscaled", unless("l beta", beta, beta.swapaxes(2, 3)))
         l *= unless("l undecayed", decay) * {"l negated": -1, "l dropped": 0}.get(slip, 1)
         held = unless("w undecayed", np.exp(gamma)) * unless("w dropped", k @ state, 0)
-        delta = oracle.tri_solve(l, beta * (v - held), progress=False)
+        right_side = unless("u beta", beta) * v - unless("w beta", beta) * held
+        delta = oracle.tri_solve(l, right_side, progress=False)
         scores = q @ k.swapaxes(2, 3) * unless("scores undecayed", decay, mask)
         past = unless("q undecayed", np.exp(gamma)) * unless("q dropped", q @ state, 0)
         out[...] = past + scores @ delta

@@ -1,316 +1,401 @@
-"""The gated delta rule's cases."""
+"""The gated delta rule's factors, and its case for any settings of them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from lastbit import cases
 from lastbit._base.arrays import Array, numpy_dtype
 from lastbit.checker._op import Op, with_nan
-from lastbit.checker._ops.head_suite import HeadSuite
-from lastbit.checker._trial import UPSTREAM, Arrays, Trial
+from lastbit.checker._suite import common
+from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings, Size, size_of
+from lastbit.checker._trial import UPSTREAM, Arrays
 
-from .readings import gate_for_kernel
+from .conventions import FLAG, in_declared_form, padding_slot
 
-_ODD_SIZES = ((96, 192), (128, 64), (24, 40), (16, 16), (1, 8), (8, 1), (256, 256))
-_LENGTHS = (1, 2, 15, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 256, 257)
-_CROSSED = ((3, 1, 1), (1, 1, 3), (3, 1, 3), (1, 5, 1), (3, 5, 1), (3, 3, 3), (9, 2, 5), (2, 1, 33))
-_HARD_LENGTH = 192
-_FLAG = "use_qk_l2norm_in_kernel"
+REGIMES: tuple[Settings, ...] = ({}, {"tokens": 1})
+"""Prefill and decode."""
+EXTRAS: tuple[Settings, ...] = (
+    {"backward": "yes", "state": "none", "l2norm": "off", "tokens": 33},
+    {"backward": "yes", "grouping": "2", "tokens": 20, "rows": 1},
+    {"backward": "yes", "packing": "ragged", "tokens": 70, "heads": 1},
+    {"backward": "yes", "gates": "sum-112"},
+    {"state": "none", "rows": 32, "tokens": 1},  # the results are proportional to beta
+    {"state": "none", "beta": "small"},
+    {"state": "none", "l2norm": "off", "tokens": 7},
+    {"state": "none", "tokens": 64},
+    {"beta": "zero", "gates": "zero"},
+    {"beta": "zero", "gates": "slow", "tokens": 513},
+    {"beta": "zero", "gates": "steep", "tokens": 1},  # nothing hides a state that decays too little
+    {"beta": "once", "gates": "slow", "tokens": 2049},
+    {"beta": "one", "gates": "zero"},
+    {"nan": "v", "packing": "ragged"},
+    {"nan": "k", "tokens": 1},
+    {"nan": "v", "dtype": "float16"},
+    {"nan": "v", "dtype": "float32"},
+    {"rows": 3, "heads": 3, "tokens": 3},
+    {"rows": 64, "heads": 16, "tokens": 1},
+    {"size": "128x128", "rows": 8, "heads": 32, "grouping": "2", "tokens": 1},
+    {"size": "128x128", "rows": 1, "heads": 32, "grouping": "2", "tokens": 257},
+    {"packing": "ragged", "rows": 257, "heads": 1, "tokens": 3},
+)
+
+_SIZES = ((64, 64), (128, 128))
+_ODD_SIZES = ((96, 192), (24, 40), (128, 64), (16, 16), (32, 8), (256, 256))
+_LENGTHS = (1, 2, 3, 4, 15, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 192, 256, 257, 513, 1024)
+_LONG = (2048, 4096, 8192)
+# The mean of -g. exp overflows FP16 past 11 and FP32 past 88, and vanishes from FP32 past -104.
+_DECAYS = {
+    "zero": 0,
+    "slow": 1e-4,
+    "sum-14": 14 / 64,
+    "sum-96": 96 / 64,
+    "sum-112": 112 / 64,
+    "steep": 20,
+}
+_BETAS = {"zero": (0, 0), "small": (0, 0.02), "high": (0.85, 1), "one": (1, 1), "to-2": (0, 2)}
+_COSINES = {"equal": 1, "near": 0.99, "similar": 0.7, "opposed": 0.99}
+_MILD_GATES = ("usual", "zero", "slow")
+_STRONG_DECAY = Blame("exponent range", "strong decay")
+_ZERO_INPUTS = Blame("formula", "zero inputs")
+_PACKING = Blame("carry", "packing")
+_POOL = Blame("indexing", "state pool")
 
 
-def _unit_rows(x: Array) -> Array:
-    return x / np.sqrt((x * x).sum(-1, keepdims=True))
+def factors(op: Op) -> Iterator[Factor]:
+    yield common.dtypes(op.contract.dtypes)
+    yield from _shapes(op)
+    yield from _ways_to_call(op)
+    yield from _values(op)
 
 
-class Suite(HeadSuite):
-    def __init__(self, op: Op, dtype: str) -> None:
-        super().__init__(op, dtype)
-        self.l2norm = op.tries("l2norm")
-        self.with_state = op.tries("initial_state")
+def _shapes(op: Op) -> Iterator[Factor]:
+    contract = op.contract
+    text, blame = "at K = {} and V = {}", Blame("indexing", "head size")
+    sizes = [common.size_level(size, text, blame) for size in contract.sizes or _SIZES]
+    for i, size in enumerate(() if contract.sizes else _ODD_SIZES):
+        sizes.append(common.size_level(size, text, blame, "odd_sizes", crossed=i < 2))
+    yield Choice("size", tuple(sizes))
+    yield common.rows(op.tries("batches"), "{} sequences")
+    yield common.heads(contract.heads)
+    # A kernel that is fed a few tokens at a time never sees the length.
+    longest = 513 if (contract.max_tokens or 8192) < 64 else 8192
+    yield Size(
+        "tokens",
+        "{} tokens",
+        usual=150,
+        ladder=_LENGTHS + _LONG[: 1 if longest < 8192 else None],
+        crossed=(3, 64, 65, 257, longest),
+        blame=common.LONG_SEQUENCE,
+        least=75,
+        remainder=Blame("indexing", "partial chunk"),
+        chunked=Blame("carry", "across chunks"),
+        shows="causal",
+    )
+    blame, feature = Blame("indexing", "head mapping"), ("grouped_heads",)
+    grouping = (
+        Level("1"),
+        Level("2", "with 2 value heads to a key head", blame, feature),
+        Level("3", "with 3 value heads to a key head", blame, feature, needs={"heads": 6}),
+        Level("all", "with one key head for all value heads", blame, feature),
+    )
+    yield Choice("grouping", grouping[: 1 if contract.heads else None])
 
-    def _dressed(self, case: Arrays) -> Arrays:
-        """In the kernel's dtypes and conventions."""
-        narrowed = {
-            name: case[name].astype(np.float32).astype(numpy_dtype(self.dtype))
-            for name in ("q", "k", "v", "beta")
-        }
-        case = case | narrowed
-        case["g"] = gate_for_kernel(case["g"].astype(np.float32), self.op.declared["gate"])
-        for name in ("initial_state", UPSTREAM + "final_state"):
-            if case.get(name) is not None and self.op.declared["state_layout"] == "vk":
-                case[name] = np.ascontiguousarray(case[name].swapaxes(2, 3))
-        return case
 
-    def _trial(self, name: str, family: str, case: Arrays, *features: str, **how: Any) -> Trial:
-        return self.op.trial(name, family, self.dtype, self._dressed(case), *features, **how)
+def _ways_to_call(op: Op) -> Iterator[Factor]:
+    def packed(value: str, text: str, *features: str, crossed: bool = True) -> Level:
+        features, shows = ("packing", *features), "packed equals separate"
+        return Level(value, text, _PACKING, features, crossed, {"rows": 3}, shows)
 
-    def _heads(self, heads: int, key_heads: int | None = None) -> tuple[int, int]:
-        return self.op.contract.heads or (heads, key_heads or heads)
+    def pool(value: str, text: str) -> Level:
+        features, shows = ("initial_state", "state_pool"), "only the named slots written"
+        return Level(value, text, _POOL, features, needs={"rows": 3}, shows=shows)
 
-    def _random(
-        self,
-        name: str,
-        tokens: int = _HARD_LENGTH,
-        *,
-        batch: int = 1,
-        heads: int = 2,
-        key_heads: int | None = None,
-        size: tuple[int, int] | None = None,
-        norm: float = 1.0,
-        **how: Any,
-    ) -> Arrays:
-        """q and k have exactly the given norm, so that a fault in the l2norm spoils few cases."""
-        heads, key_heads = self._heads(heads, key_heads)
-        key_size, value_size = size or self.sizes[0]
-        how = {"with_state": self.with_state, "l2norm": self.l2norm} | how
-        case = cases.gated_delta_rule(
-            **how,
-            batch=batch,
-            tokens=tokens,
-            heads=heads,
-            key_heads=key_heads,
-            key_size=key_size,
-            value_size=value_size,
-            dtype="float64",
-            seed=self.op.seed(name),
+    def split(value: str, text: str) -> Level:
+        blame = Blame("carry", "split run")
+        return Level(
+            value, text, blame, ("initial_state",), value == "once", {}, "split equals whole"
         )
-        # As in a model, a query leans toward its key. If q . k could cancel, so could a short
-        # case's whole output, and its error would be a matter of luck.
-        k = _unit_rows(case["k"])
-        q = _unit_rows(_unit_rows(case["q"]) + 0.5 * k)
-        norm = norm if case[_FLAG] else 1.0
-        return case | {"q": norm * q, "k": norm * k}
 
-    def _unit(
-        self,
-        k: Sequence[float] = (1, 0),
-        v: Sequence[float] = (1, 0),
-        *,
-        q: float = 1,
-        g: Sequence[float] = (0, 0),
-        beta: Sequence[float] = (1, 1),
-        lanes: tuple[int, int] = (0, 0),
-        state: float | None = None,
-        l2norm: bool = False,
-        heads: tuple[int, int] = (2, 2),
-    ) -> Arrays:
-        """Two tokens, alike in every head, with q and k along one lane and v along another."""
-        (value_heads, key_heads), (key_size, value_size) = self._heads(*heads), self.sizes[0]
-        along_k, along_v = (
-            np.eye(key_size)[lanes[0] % key_size],
-            np.eye(value_size)[lanes[1] % value_size],
-        )
+    packing = (
+        Level("none"),
+        # It comes first, since a kernel that ignores the offsets cannot raise without states.
+        replace(
+            packed("fresh", "on packed sequences without initial states", crossed=False),
+            needs={"rows": 3, "state": "none"},
+        ),
+        packed("ragged", "on packed sequences of different lengths"),
+        packed("equal", "on packed sequences of one length"),
+        packed("empty", "when a packed sequence is empty", "empty_sequences", crossed=False),
+    )
+    yield Choice("packing", packing)
+    carry = Blame("carry", "initial state")
+    states = (
+        Level("given", "with an initial state", carry, ("initial_state",)),
+        Level("none", "without an initial state", carry),
+        pool("pool", "on a pool of states"),
+        pool("padded-pool", "on a pool of states with a padding slot"),
+    )
+    yield Choice("state", states, simplest="none")
+    flag, shows = Blame("flag", "l2norm"), "flags have their effect"
+    on, off = f"with {FLAG}=True", f"with {FLAG}=False"
+    l2norm = (Level("on", on, flag, ("l2norm",)), Level("off", off, flag, shows=shows))
+    yield Choice("l2norm", l2norm, simplest="off")
+    scale = Level("given", "with scale=", Blame("flag", "scale keyword"), ("scale",))
+    yield Choice("scale", (Level("default"), scale))
+    blame = Blame("flag", "flag changes output")
+    unasked = Level("unasked", "with output_final_state=False", blame, shows=shows)
+    yield Choice("final-state", (Level("asked"), unasked))
+    in_calls = "when calls hand on the state"
+    yield Choice("split", (Level("no"), split("once", in_calls), split("often", in_calls)))
+    yield common.layouts(common.strided("swapped", "the head and token axes swapped in memory"))
+    text, features = "with a gradient of the final state", ("gradients", "state_gradients")
+    yield from common.backward(Level("state", text, None, features, needs={"backward": "yes"}))
 
-        def tokens(values: Sequence[float], count: int) -> Array:
-            return np.array(values, np.float64)[None, :, None].repeat(count, axis=2)
 
-        held = np.tile(np.outer(along_k, along_v), (1, value_heads, 1, 1)).astype(np.float32)
-        return {
-            "q": tokens((q, q), key_heads)[..., None] * along_k,
-            "k": tokens(k, key_heads)[..., None] * along_k,
-            "v": tokens(v, value_heads)[..., None] * along_v,
-            "g": tokens(g, value_heads),
-            "beta": tokens(beta, value_heads),
-            "initial_state": None if state is None else state * held,
-            _FLAG: l2norm,
-        }
+def _values(op: Op) -> Iterator[Factor]:
+    """Where a failure needs several hard values, the first names it."""
+    hardest = {"gates": "slow", "beta": "high"}
+    keys = (
+        Level("random"),
+        Level("equal", "on equal keys", common.PARALLEL_KEYS, needs=hardest),
+        Level("near", "on near-parallel keys", common.PARALLEL_KEYS, needs=hardest),
+        Level("similar", "on keys with a cosine of 0.7", common.PARALLEL_KEYS, (), False),
+        Level("opposed", "on keys of alternating sign", common.PARALLEL_KEYS, (), False, hardest),
+    )
+    yield Choice("keys", keys, hard=True)
+    gates = (
+        Level("usual", "when g is not 0"),
+        Level("zero", "when g is exactly 0", _ZERO_INPUTS),
+        Level("slow", "under slow decay (g near -1e-4)", Blame("carry", "slow decay")),
+        Level("sum-14", "when 64 gates sum to about -14", _STRONG_DECAY, crossed=False),
+        Level("sum-96", "when 64 gates sum to about -96", _STRONG_DECAY, crossed=False),
+        Level("sum-112", "when 64 gates sum to about -112", _STRONG_DECAY),
+        Level("steep", "with gates down to -40", _STRONG_DECAY),
+        Level("spike", "when one gate is -300", _STRONG_DECAY),
+        Level("by-head", "when some heads decay fast and others slowly", _STRONG_DECAY, (), False),
+        Level("closed", "when a gate is -inf", _STRONG_DECAY, ("infinite_gate",), False),
+        Level("absent", "with g=None", Blame("flag", "no gate"), ("no_gate",), False),
+    )
+    yield Choice("gates", gates, hard=True, simplest="zero")
+    betas = (
+        Level("usual"),
+        Level("zero", "when beta is exactly 0", _ZERO_INPUTS, ("initial_state",)),
+        Level("once", "when beta is 0 after the first token", _ZERO_INPUTS, crossed=False),
+        Level("high", "with beta near 1", Blame("formula", "beta near 1"), crossed=False),
+        Level("one", "when beta is exactly 1", Blame("formula", "beta of 1")),
+        Level("to-2", "with beta up to 2", Blame("formula", "beta above 1"), ("beta_to_2",)),
+        Level("small", "with beta below 0.02", Blame("formula", "small beta"), crossed=False),
+        Level(
+            "float32",
+            "with an FP32 beta beside 16-bit q, k and v",
+            Blame("interface", "float32 beta"),
+            ("float32_beta",),
+        ),
+    )
+    yield Choice("beta", betas, hard=True)
+    values = (
+        Level("usual"),
+        Level("huge", "when v and the state are very large", common.VALUE_RANGE),
+        Level("tiny", "when v and the state are very small", common.VALUE_RANGE),
+    )
+    yield Choice("values", values, hard=True)
+    norms = (
+        Level("usual"),
+        Level("tiny", "when q and k are very short", common.VALUE_RANGE, ("l2norm",)),
+        Level("large", "when q and k have norms near 16", common.VALUE_RANGE, ("l2norm",), False),
+        Level("huge", "when q and k are very long", common.VALUE_RANGE, ("l2norm",)),
+    )
+    yield Choice("norms", norms, hard=True)
+    zeros = [
+        Level(name, f"when {name} is exactly 0 for some tokens", _ZERO_INPUTS, crossed=False)
+        for name in ("q", "k", "v", "g", "beta")
+    ]
+    together = Level("all", "when q, k, v, g and beta are each 0 for some tokens", _ZERO_INPUTS)
+    yield Choice("zeros", (Level("none"), *zeros, together), hard=True)
+    with_state = ("initial_state",) if op.tries("initial_state") else ()
+    yield common.nans(("q", "k", "v", "g", "beta", *with_state))
 
-    def _probes(self) -> Iterator[Trial]:
-        unit = self._unit
-        probes = {
-            "write": unit(),
-            "write-3": unit(v=(3, 0), q=0.5),
-            "beta-half": unit(beta=(0.5, 0)),
-            "beta-quarter": unit(v=(3, 0), beta=(0.25, 0)),
-            "twice": unit((1, 1), (1, 1)),
-            "twice-3": unit((1, 1), (1, 3)),
-            "twice-half": unit((1, 1), (1, 3), beta=(1, 0.5)),
-            "twice-quarter": unit((1, 1), (2, 1), beta=(1, 0.25)),
-            "order": unit((1, 1), (1, 3), g=(0, -0.5), beta=(1, 0.5)),
-            "order-2": unit((1, 1), (4, 1), g=(0, -1), beta=(1, 0.75)),
-            "first-gate": unit(g=(-0.5, 0)),
-            "lanes": unit(lanes=(0, 1)),
-            "lanes-2": unit(lanes=(3, 2)),
-            "read": unit((0, 0), (0, 0), state=1),
-            "read-3": unit((0, 0), (0, 0), state=3, g=(-0.5, 0)),
-            "read-lanes": unit((0, 0), (0, 0), state=1, lanes=(0, 1)),
-            "read-lanes-2": unit((0, 0), (0, 0), state=1, lanes=(3, 2)),
-            "short-key": unit((0.5, 0)),
-            "short-key-2": unit((0.25, 0), q=2),
-            "long-key": unit((4, 4), (1, 1), l2norm=True),
-            "long-key-2": unit((2, 0), l2norm=True),
-            "long-query": unit(q=4, l2norm=True),
-            "long-query-2": unit(q=0.5, l2norm=True),
-            "large": unit(v=(2**14 + 2**13, 0)),
-            "large-2": unit(v=(2**15, 0)),
-        }
-        probes |= {f"gate{g}": unit(g=(0, g)) for g in (-0.5, -1, -2, -6, -24, -30)}
-        for power in (8, 9, 10) if self.dtype == "float16" else (8, 9, 10, 20, 21, 50, 51):
-            probes[f"tiny-key-{power}"] = unit((2.0**-power, 1), beta=(1, 0), l2norm=True)
-        for name in "qk":
-            case = probes[f"key-head-without-{name}"] = unit(heads=(4, 2))
-            case[name][:, :, 1:] = 0
-        for name, case in probes.items():
-            if case[_FLAG]:  # a key of zero is left to a case of its own
-                case["beta"][~case["k"].any((2, 3))] = 0
-                case["k"][~case["k"].any((2, 3))] = case["q"][0, 0]
-            yield self._trial(name, "probe", case)
-        # A kernel that takes the log of g gives only NaN on true gates.
-        for g in (0.5, 0.75):
-            yield self._trial(f"positive-gate-{g}", "hint", unit(g=(1, g)))
 
-    def _ordinary(self) -> Iterator[Trial]:
-        shapes: dict[str, dict[str, Any]] = {"calm": {}, "calm-2": {"norm": 8}}
-        shapes |= {f"length-{n}": {"tokens": n} for n in (_LENGTHS if self.whole else (1, 65))}
-        for size in self.sizes[1:]:
-            for n in (1, 70) if self.whole else (70,):
-                shapes[f"size-{size[0]}x{size[1]}-length-{n}"] = {"tokens": n, "size": size}
-        if self.whole:
-            shapes |= {f"fresh-{n}": {"tokens": n, "with_state": False} for n in (1, 7, 64, 150)}
-            shapes |= {f"raw-{n}": {"tokens": n, "l2norm": False} for n in (1, 70)}
-            for b, t, h in _CROSSED:
-                shapes[f"shape-{b}x{t}x{h}"] = {"tokens": t, "batch": b, "heads": h}
-            for n in (1, 70):
-                shapes[f"grouped-{n}"] = {"tokens": n, "batch": 2, "heads": 6, "key_heads": 2}
-        for name, shape in shapes.items():
-            yield self._trial(name, "ordinary", self._random(name, **shape))
-        for size in _ODD_SIZES if self.whole and not self.op.contract.sizes else ():
-            name = f"size-{size[0]}x{size[1]}"
-            case = self._random(name, 20 if size[0] == 256 else 70, size=size)
-            yield self._trial(name, "ordinary", case, "odd_sizes")
+def allows(op: Op, s: Settings) -> bool:
+    packed, pooled = s["packing"] != "none", "pool" in str(s["state"])
+    in_pieces = op.contract.max_tokens or op.contract.token_multiple
+    idle, heads = s["beta"] == "zero", int(s["heads"])
+    conflicts = (
+        int(s["rows"]) > 1 and not packed and not op.tries("batches"),
+        s["grouping"] in ("2", "3") and heads % int(s["grouping"]) != 0,
+        s["grouping"] == "all" and heads == 1,
+        packed and (in_pieces or s["layout"] == "far"),
+        pooled and (op.contract.token_multiple or s["final-state"] == "unasked"),
+        (s["packing"] == "empty" or s["state"] == "padded-pool") and int(s["rows"]) < 2,
+        s["packing"] == "fresh" and s["state"] != "none",
+        s["split"] != "no" and (packed or pooled or int(s["tokens"]) < 2),
+        s["upstream"] == "state" and s["final-state"] == "unasked",
+        s["backward"] == "yes" and (pooled or not _has_gradients(op, s)),
+        s["beta"] == "float32" and s["dtype"] == "float32",
+        s["norms"] != "usual" and s["l2norm"] == "off",
+        s["nan"] == "initial_state" and s["state"] == "none",
+        s["gates"] == "absent" and (s["nan"] == "g" or s["zeros"] != "none"),
+        # One hard value would hide the other.
+        s["keys"] != "random" and s["beta"] not in ("usual", "high"),
+        s["keys"] != "random" and s["gates"] not in _MILD_GATES,
+        s["norms"] == "tiny" and (s["values"] != "usual" or s["keys"] != "random"),
+        idle and (s["state"] == "none" or s["norms"] != "usual" or s["values"] != "usual"),
+        idle and s["gates"] not in _MILD_GATES and s["tokens"] != 1,
+    )
+    return not any(conflicts)
 
-    def _hard(self) -> Iterator[Trial]:
-        random, half = self._random, self.dtype == "float16"
-        # exp overflows FP16 past 11 and FP32 past 88, and vanishes from FP32 past -104.
-        for total in (14, 96, 112, 640):
-            yield self._trial(f"decay-{total}", "decay", random(f"decay {total}", decay=total / 64))
-        case = random("spike")
-        case["g"][0, 70, 0], case["g"][0, 128, -1] = -300, -300
-        yield self._trial("spike", "decay", case)
 
-        for name, tokens, similarity, betas, decay in (
-            ("equal-keys-32", 32, 1, (0.875, 0.875), 0),
-            ("equal-keys", _HARD_LENGTH, 1, (1, 1), 0),
-            ("near-keys", _HARD_LENGTH, 0.99, (0.9, 1), 1e-3),
-            ("similar-keys", _HARD_LENGTH, 0.7, (0.5, 1), 0.02),
-        ):
-            case = random(name, tokens, similarity=similarity, beta_range=betas, decay=decay)
-            yield self._trial(name, "parallel", case)
-        case = random("opposed", similarity=0.99, beta_range=(0.8, 1), decay=1e-3)
-        case["k"][:, 1::2] *= -1
-        yield self._trial("opposed-keys", "parallel", case)
-        yield self._trial("beta-to-2", "beta", random("beta", beta_range=(0, 2)), "beta_to_2")
+def _has_gradients(op: Op, s: Settings) -> bool:
+    # The oracle's gradients are of the standard form, which only these conventions keep.
+    kept = {"scale", "state_layout", "l2norm", "padding_slot"}
+    # Autograd through many a sound forward pass gives NaN under strong decay, so only a kernel that
+    # claims gradients is held to them there.
+    gates = (*_MILD_GATES, "sum-112") if op.requires("gradients") else _MILD_GATES
+    return (
+        dict(op.contract.conventions).keys() <= kept
+        and s["gates"] in gates
+        and s["keys"] in ("random", "near")
+        and s["beta"] in ("usual", "high", "one", "float32")
+        and (s["values"], s["norms"], s["zeros"]) == ("usual", "usual", "none")
+        and (s["split"], s["nan"]) == ("no", "none")
+    )
 
-        for name, power in (
-            ("huge-values", 7 if half else 24),
-            ("tiny-values", -4 if half else -30),
-        ):
-            yield self._trial(name, "range", random(name, magnitude=2.0**power))
-        for name, power in (("huge-norms", 6 if half else 20), ("tiny-norms", -4 if half else -9)):
-            yield self._trial(name, "range", random(name, norm=2.0**power))
-        case = random("zeros")
-        for i, name in enumerate(("q", "k", "v", "g", "beta")):
-            case[name][:, i + 1 :: 7] = 0
-        yield self._trial("zeros", "zeros", case)
-        tokens = 2100 if self.whole else 300
-        yield self._trial("slow", "long", random("slow", tokens, decay=1e-3, beta_range=(0, 0.1)))
 
-        # With beta at 0 no product touches the state, so every class must keep it to FP32.
-        if self.with_state:
-            for name, tokens, decay in (
-                ("hold", 130, 0),
-                ("fade", 8, 0.3),
-                ("slow-fade", 520, 2e-3),
-            ):
-                case = random(name, tokens, decay=decay, beta_range=(0, 0))
-                yield self._trial(name, "idle", case)
+def cost(s: Settings) -> float:
+    key_size, value_size = size_of(s)
+    state = 24  # a state takes as long to draw and to grade as this many tokens
+    per_head = (int(s["tokens"]) + state) * max(key_size * value_size / 64**2, 0.5)
+    return int(s["rows"]) * int(s["heads"]) * per_head * (4 if s["backward"] == "yes" else 1)
 
-        inputs = self._dressed(random("nan", 5))
-        for name in ("v", "g", "beta", "initial_state"):
-            if (x := inputs[name]) is not None:
-                spoiled = inputs | {name: with_nan(x, (0,) * x.ndim)}
-                yield self.op.trial(f"nan-in-{name}", "nan", self.dtype, spoiled, "nan")
 
-    def _relations(self) -> Iterator[Trial]:
-        op = self.op
-        plain = self._trial(
-            "plain", "ordinary", self._random("plain", 100, batch=self.batch, heads=3)
-        )
-        yield plain
-        yield from op.shared_relatives(plain)
-        yield op.relative(plain, "strides-swapped", "strides", "strides", layout="swapped")
-        if not op.contract.heads:
-            yield op.relative(plain, "head-alone", "heads", region={"h": (1, 2)})
-        for cuts in ((1, 2, 63, 64, 65), (37,)):
-            yield op.relative(plain, f"split-{cuts[0]}", "split", "initial_state", cuts=cuts)
-        stateless = plain.inputs | {"output_final_state": False}
-        yield op.relative(plain, "no-final-state", "flag", inputs=stateless)
+def cuts(s: Settings) -> tuple[int, ...]:
+    tokens = int(s["tokens"])
+    wanted = {"once": (tokens // 4 | 1,), "often": (1, 2, 63, 64, 65)}.get(str(s["split"]), ())
+    return tuple(cut for cut in wanted if cut < tokens)
 
-        future = self._dressed(self._random("future", 100, batch=self.batch, heads=3, magnitude=16))
-        changed = plain.inputs | {
-            name: np.concatenate([plain.inputs[name][:, :37], future[name][:, 37:]], axis=1)
-            for name in ("q", "k", "v", "g", "beta")
-        }
-        yield op.relative(plain, "other-future", "causal", inputs=changed, region={"t": (0, 37)})
 
-    def _states(self, name: str, count: int, like: Arrays) -> Array:
-        shape = (count, like["v"].shape[2], *self.sizes[0])
-        return self.op.random(name, shape, scale=0.25)
+def build(op: Op, s: Settings) -> Arrays:
+    dtype, rows = str(s["dtype"]), int(s["rows"])
+    lengths = _lengths(s)
+    case = _tokens(op, s, (rows, int(s["tokens"])) if lengths is None else (1, sum(lengths)))
+    for name in ("q", "k", "v") if s["beta"] == "float32" else ("q", "k", "v", "beta"):
+        case[name] = case[name].astype(numpy_dtype(dtype))
+    case |= {"initial_state": None, FLAG: s["l2norm"] == "on"}
+    state_shape = (rows, case["v"].shape[2], *size_of(s))
+    if "pool" in str(s["state"]):
+        state_shape = (rows + 3, *state_shape[1:])
+        case |= {"state_indices": _slots(op, s), "inplace_state": True}
+    if s["state"] != "none":
+        case["initial_state"] = op.random(s, "state", state_shape, scale=_magnitude(s) / 4)
+    if lengths is not None:
+        case["cu_seqlens"] = np.cumsum([0, *lengths]).astype(np.int32)
+    if s["scale"] == "given":
+        case["scale"] = 0.5
+    if s["final-state"] == "unasked":
+        case["output_final_state"] = False
+    if s["backward"] == "yes":
+        size = 2.0**-17 if s["upstream"] == "tiny" else 1.0
+        upstream = op.random(s, "upstream", case["v"].shape, dtype=dtype, scale=size)
+        case[UPSTREAM + "out"] = np.ones_like(upstream) if s["upstream"] == "sum" else upstream
+    if s["upstream"] == "state":
+        case[UPSTREAM + "final_state"] = op.random(s, "upstream state", state_shape, scale=0.25)
+    case = in_declared_form(case, op.declared)
+    if (name := str(s["nan"])) != "none":
+        case[name] = with_nan(case[name], (0,) * case[name].ndim)
+    return case
 
-    def _packed(self, name: str, lengths: Sequence[int], with_state: bool) -> Arrays:
-        case = self._random(name, sum(lengths), with_state=False)
-        case["initial_state"] = self._states(name, len(lengths), case) if with_state else None
-        return case | {"cu_seqlens": np.cumsum([0, *lengths]).astype(np.int32)}
 
-    def _forms(self) -> Iterator[Trial]:
-        for scale in (0.5, 0.03125):
-            yield self._trial(
-                f"scale-{scale}", "scale", self._random("scale", 20) | {"scale": scale}
-            )
-        if self.op.contract.max_tokens or self.op.contract.token_multiple:
-            lengths: Sequence[int] = () if self.op.contract.token_multiple else (1,)
-        else:
-            lengths = (1, 3)
-            yield self._trial("packed-pair", "packed", self._packed("pair", (1, 1), False))
-            yield self._trial("packed", "packed", self._packed("packed", (3, 64, 1, 70, 20), False))
-            yield self._trial(
-                "packed-states", "packed", self._packed("states", (65, 1, 63, 7), True)
-            )
-        for tokens in lengths:
-            case = self._random("pool", tokens, batch=4, decay=0.3, beta_range=(0.5, 1))
-            case["initial_state"] = self._states("pool", 7, case)
-            case |= {"state_indices": np.array([4, -1, 1, 2], np.int32), "inplace_state": True}
-            yield self._trial(f"pool-{tokens}", "pool", case)
+def _lengths(s: Settings) -> list[int] | None:
+    """Those of the packed sequences. The last has the set number of tokens, and none has more."""
+    rows, tokens = int(s["rows"]), int(s["tokens"])
+    if s["packing"] == "none":
+        return None
+    ragged = (tokens, tokens * 2 // 5 | 1, 1, 64, tokens * 3 // 4 | 1, 2)
+    pattern = {"equal": (tokens,), "empty": (tokens, 0, ragged[1])}.get(str(s["packing"]), ragged)
+    return [min(pattern[i % len(pattern)], tokens) for i in reversed(range(rows))]
 
-    def _gradients(self) -> Iterator[Trial]:
-        def trial(name: str, case: Arrays, *features: str, size: float = 1.0) -> Trial:
-            upstream = self.op.random(name, case["v"].shape, dtype=self.dtype, scale=size)
-            return self._trial(name, "gradient", case | {UPSTREAM + "out": upstream}, *features)
 
-        # The oracle's gradients are of the standard form, which only these two conventions keep.
-        if not dict(self.op.contract.conventions).keys() <= {"scale", "state_layout"}:
-            return
-        random = self._random
-        yield trial("gradient", random("gradient", 80, batch=self.batch, norm=8))
-        if not self.whole:
-            return
-        yield trial("gradient-raw", random("raw", 33, with_state=False, l2norm=False))
-        yield trial("gradient-similar-keys", random("similar", 70, similarity=0.7))
-        yield trial("gradient-grouped", random("grouped", 20, heads=6, key_heads=2))
-        if self.dtype != "float16":  # as under a mean loss
-            yield trial("gradient-tiny", random("tiny", 20), size=2.0**-17)
-        if not (self.op.contract.max_tokens or self.op.contract.token_multiple):
-            yield trial("gradient-packed", self._packed("gradient", (5, 66), self.with_state))
-        # Autograd through many a sound forward pass gives NaN here, so only a claim is held to it.
-        if self.op.requires("gradients"):
-            yield trial("gradient-decay", random("decay", 80, decay=2))
-        case = random("state", 70)
-        case[UPSTREAM + "final_state"] = self._states("upstream", 1, case)
-        yield trial("gradient-of-state", case, "state_gradients")
-        case = random("sum", 20)
-        case[UPSTREAM + "out"] = np.ones(case["v"].shape, numpy_dtype(self.dtype))
-        dense = self._trial("gradient-of-ones", "gradient", case)
-        yield dense
-        yield self.op.relative(dense, "gradient-of-sum", "gradient", layout="broadcast")
+def _slots(op: Op, s: Settings) -> Array:
+    """Out of order, and with the first slot in use unless that stands for padding."""
+    rows, padding = int(s["rows"]), padding_slot(op.declared)
+    free = [slot for slot in range(rows + 3) if slot != padding]
+    slots = np.array([*free[rows:1:-1], free[0]], np.int32)
+    if s["state"] == "padded-pool":  # a stray write would go to the first or the last slot
+        slots[-1] = free[1]
+        slots[1::4] = padding
+    return slots
+
+
+def _magnitude(s: Settings) -> float:
+    powers = {"huge": 7, "tiny": -4} if s["dtype"] == "float16" else {"huge": 24, "tiny": -30}
+    return 2.0 ** powers.get(str(s["values"]), 0)
+
+
+def _tokens(op: Op, s: Settings, shape: tuple[int, int]) -> Arrays:
+    """q, k, v, g and beta in FP32, for so many rows and tokens."""
+    heads, (key_size, value_size) = int(s["heads"]), size_of(s)
+    key_heads = 1 if s["grouping"] == "all" else heads // int(s["grouping"])
+    # It keeps memory across chunks, and yet has an effect within a few tokens.
+    usual_decay = max(0.02, 0.3 / int(s["tokens"]))
+    case = cases.gated_delta_rule(
+        batch=shape[0],
+        tokens=shape[1],
+        heads=heads,
+        key_heads=op.contract.heads[1] if op.contract.heads else key_heads,
+        key_size=key_size,
+        value_size=value_size,
+        dtype="float32",
+        similarity=_COSINES.get(str(s["keys"]), 0),
+        decay=_DECAYS.get(str(s["gates"]), usual_decay),
+        beta_range=_BETAS.get(str(s["beta"]), (0, 1)),
+        magnitude=_magnitude(s),
+        seed=op.seed(s),
+    )
+    # As in a model, a query leans toward its key. If q . k could cancel, so could a short case's
+    # whole output, and its error would be a matter of luck.
+    k = _unit(case["k"])
+    q = _unit(_unit(case["q"]) + np.float32(0.5) * k)
+    if s["keys"] == "opposed":
+        k[:, 1::2] *= -1
+    arrays = {"q": q * _norms(op, s, "q", q), "k": k * _norms(op, s, "k", k)}
+    arrays |= {name: case[name] for name in ("v", "g", "beta")}
+    _mark(s, arrays)
+    return arrays | ({"g": None} if s["gates"] == "absent" else {})
+
+
+def _unit(x: Array) -> Array:
+    return x / np.sqrt(np.einsum("...i,...i", x, x))[..., None]
+
+
+def _norms(op: Op, s: Settings, name: str, x: Array) -> Array:
+    """The usual ones are at most 1, so that a kernel which skips the l2norm stays stable."""
+    if s["keys"] != "random" and s["l2norm"] == "off":
+        return np.float32(1)
+    half = s["dtype"] == "float16"
+    low, high = {
+        "usual": (-0.75, 0),
+        "large": (3, 5),
+        "huge": (5, 6) if half else (19, 20),
+        "tiny": (-9, -4) if half else (-45, -4),  # on both sides of every epsilon in use
+    }[str(s["norms"])]
+    how = {"distribution": "uniform", "scale": high - low, "shift": low}
+    return np.exp2(op.random(s, f"norm of {name}", (*x.shape[:3], 1), **how))
+
+
+def _mark(s: Settings, arrays: Arrays) -> None:
+    """Sets the values that only some tokens or heads have."""
+    g, (_, tokens, heads) = arrays["g"], arrays["g"].shape
+    if s["gates"] in ("spike", "closed"):
+        low = -300 if s["gates"] == "spike" else -np.inf
+        g[0, 70 % tokens, 0] = g[-1, 128 % tokens, -1] = g[-1, -1 - tokens // 16, heads // 2] = low
+    elif s["gates"] == "by-head":
+        g *= np.resize(np.array([500, 1e-3, 30, 1], np.float32), heads)
+    if s["beta"] == "once":
+        arrays["beta"][:, 0], arrays["beta"][:, 1:] = 1, 0
+    for i, name in enumerate(("q", "k", "v", "g", "beta")):
+        if s["zeros"] in (name, "all"):
+            # Counted over rows and heads too, so that a case of one token has some.
+            x = arrays[name]
+            x.reshape(np.prod(x.shape[:3]), -1)[i::7] = 0

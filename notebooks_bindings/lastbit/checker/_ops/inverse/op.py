@@ -1,17 +1,23 @@
 """The triangular inverse, as the checker sees it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lastbit import _core, cases, oracle, simulate
-from lastbit._base.arrays import Array, dtype_name, numpy_dtype
-from lastbit.checker._op import SHARED_FEATURES, Alternative, Label, Need, Op, size_traits, with_nan
-from lastbit.checker._trial import Arrays, Outcome, Reading, Trial, difference
+from lastbit import _core, oracle, simulate
+from lastbit._base.arrays import Array, dtype_name
+from lastbit._ops.tables.hf_config import ConfigLike
+from lastbit.checker._op import SHARED_FEATURES, Need, Op
+from lastbit.checker._readings import Alternative, Reading, number_in
+from lastbit.checker._reference import Baseline
+from lastbit.checker._suite.factors import Blame, Factor, Settings, size_of
+from lastbit.checker._trial import Arrays, Outcome, Trial, difference
 
-_DEFAULT_SIZES = (64, 32, 16)
-_ODD_SIZES = (1, 2, 3, 8, 17, 33, 48, 63, 65, 128)
+from . import suite
+
 _MAX_SIZE = 128
 _ILL_CONDITIONED = 2.0**24
 
@@ -30,7 +36,7 @@ _SLIPS = (
     ("result", "lower", "convention", "whole inverse", "The inverse comes whole and lower"),
     *(
         ("powers", n, "formula", "truncated series", f"It sums the powers of -L up to {n} only")
-        for n in (0, 1, 2, 3, 4, 7, 8)
+        for n in (0, 1, 2, 3, 4, 5, 6, 7, 8, 15, 16, 31, 32)
     ),
     *(
         ("block", n, "formula", "blocks not joined", f"It inverts diagonal blocks of {n} only")
@@ -43,14 +49,25 @@ def _mirrored(x: Array) -> Array:
     return np.ascontiguousarray(x[..., ::-1, ::-1].swapaxes(-1, -2))
 
 
+def _by_rows(by_columns: Callable[[Array], Array], l: Array) -> Array:
+    """Mirrored about the antidiagonal, a method by columns becomes one by rows."""
+    return _mirrored(by_columns(_mirrored(l)))
+
+
+def _truncated(l: Array) -> Array:
+    """Tensor cores truncate their operands to TF32, so each comes out a little short."""
+    short = l.astype(np.float32) * np.float32(1 - 2**-11)
+    return simulate.tri_inverse(short, method="doubling", precision="tf32")
+
+
 class TriInverse(Op):
     name = "tri_inverse"
     outputs = ("inverse",)
     default_dtypes = ("float32", "bfloat16", "float16")
     limits = ("sizes",)
     headroom = 4
-    standard: ClassVar[Reading] = {"sign": "plus", "result": "lower", "powers": None, "block": None}
-    conventions: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    standard: ClassVar[Reading] = {"sign": "plus", "result": "lower"}
+    conventions: ClassVar[Mapping[str, tuple[Hashable, ...]]] = {
         "sign": ("plus", "minus"),
         "result": ("lower", "transposed", "strict"),
     }
@@ -65,15 +82,11 @@ class TriInverse(Op):
         "doubling": "block doubling",
     }
     eager_recipes = ("torch",)
-    hardships: ClassVar[Mapping[str, Label]] = {
-        "parallel": Label(
-            "unstable inverse",
-            "parallel keys",
-            "on the matrices of near-parallel keys, as an inverse by powers of L does",
-        ),
-        "range": Label("exponent range", "value range", "on very large or very small entries"),
-        "unmasked": Label("convention", "unmasked", "with values on and above the diagonal"),
-        "axes": Label("indexing", "batch axes", "with two leading axes"),
+    forms = ("sign",)
+    nouns: ClassVar[Mapping[str, str]] = {"b": "matrix", "h": "inner matrix", "t": "row"}
+    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {"input": ("l",), "result": ("inverse",)}
+    renamed: ClassVar[Mapping[str, Blame]] = {
+        "result clamped": Blame("exponent range", "result clamped")
     }
 
     def validate(self) -> None:
@@ -81,77 +94,24 @@ class TriInverse(Op):
             if size[0] != size[1] or size[0] > _MAX_SIZE:
                 raise ValueError(f"sizes: got {size}, wanted one size of at most {_MAX_SIZE}")
 
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple(size for size, _ in self.contract.sizes) or _DEFAULT_SIZES
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]:
+        return {"sizes": 64}  # the chunk size is no part of a config
 
-    def suite(self) -> Iterator[Trial]:
-        for dtype in self.contract.dtypes:
-            for name, family, l, *features in self._matrices(dtype == self.contract.dtypes[0]):
-                signed = l if self.declared["sign"] == "plus" else 0 - l
-                l = signed.astype(numpy_dtype(dtype))
-                if family == "nan":
-                    l = with_nan(l, (0, -1, 0))
-                trial = self.trial(name, family, dtype, {"l": l}, *features)
-                yield trial
-                if name == "plain":
-                    yield from self.shared_relatives(trial)
+    def factors(self) -> Iterable[Factor]:
+        return suite.factors(self)
 
-    def _random(self, name: str, size: int | None = None, count: int = 4, **how: Any) -> Array:
-        count = count if self.tries("batches") else 1
-        how = {"key_size": 64, "size": size or self.sizes[0]} | how
-        return cases.tri_inverse(count=count, seed=self.seed(name), **how)["l"]
+    def build(self, settings: Settings) -> Arrays:
+        return {"l": suite.matrices(self, settings)}
 
-    def _matrices(self, whole: bool) -> Iterator[tuple[Any, ...]]:
-        """Name, family, FP32 l and features."""
-        random, n = self._random, self.sizes[0]
-        if whole:
-            for name, entries in (
-                ("one-entry", {(1, 0): 0.5}),
-                ("one-entry-2", {(2, 1): -0.75}),
-                ("chain", {(1, 0): 0.5, (2, 1): 0.75}),
-                ("chain-2", {(1, 0): -1, (2, 1): 0.5, (3, 2): 1}),
-                ("corner", {(n - 1, 0): 0.5}),
-            ):
-                l = np.zeros((1, n, n), np.float32)
-                for (i, j), value in entries.items():
-                    l[0, i : i + 1, j : j + 1] = value * (i > j)
-                yield name, "probe", l
-            plain = random("plain")
-            yield "plain", "ordinary", plain
-            yield (
-                "unmasked",
-                "unmasked",
-                plain + np.triu(self.random("junk", plain.shape)),
-                "unmasked",
-            )
-            if self.tries("batches"):
-                yield "two-axes", "axes", random("axes", count=6).reshape(2, 3, n, n), "batch_axes"
-            for count in (1, 2, 9, 37):
-                yield f"count-{count}", "ordinary", random(f"count {count}", count=count)
-            for size in () if self.contract.sizes else _ODD_SIZES:
-                yield f"size-{size}", "ordinary", random(f"size {size}", size), "odd_sizes"
-        for size in self.sizes:
-            yield f"size-{size}", "ordinary", random(f"size {size}", size)
-            for name, similarity, betas in (
-                ("equal-keys", 1, (0.875, 0.875)),
-                ("near-keys", 0.99, (0.9, 1)),
-                ("similar-keys", 0.7, (0.5, 1)),
-            ):
-                l = random(name, size, similarity=similarity, beta_range=betas)
-                yield f"{name}-{size}", "parallel", l
-        signs = np.resize(np.array([1, -1], np.float32), n)
-        l = random("opposed", similarity=0.99, beta_range=(0.8, 1))
-        yield "opposed-keys", "parallel", l * np.outer(signs, signs)
-        yield "beta-to-2", "parallel", random("beta", similarity=0.5, beta_range=(0, 2))
-        yield "ones", "parallel", np.tril(np.ones_like(l), -1)
-        steps = np.abs(np.subtract.outer(np.arange(n), np.arange(n)))
-        yield "decayed", "range", np.ldexp(random("decayed", similarity=0.7), -3 * steps)
-        l = random("large")
-        l[:, :, 0] *= 256  # the first column only, so that nothing grows
-        yield "large-column", "range", l
-        if n > 1:
-            yield "nan", "nan", random("nan"), "nan"
+    def cost(self, settings: Settings) -> float:
+        return int(settings["rows"]) * max(size_of(settings)[0], 16) ** 2 / 150
+
+    def allows(self, settings: Settings) -> bool:
+        return super().allows(settings) and suite.allows(settings)
+
+    def reach(self, trial: Trial) -> dict[str, int]:
+        return {"rows": self.extent(trial.inputs, "t"), "matrices": self.extent(trial.inputs, "b")}
 
     def axes(self, name: str, inputs: Arrays) -> str:
         return "btt" if inputs["l"].ndim == 3 else "bhtt"
@@ -172,16 +132,18 @@ class TriInverse(Op):
             "inverse": arguments["l"] if returned is None and self.contract.inplace else returned
         }
 
-    def declined(self, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, str]]:
-        plain, unmasked = outcomes.get("plain"), outcomes.get("unmasked")
-        if plain and unmasked and difference(plain.results, unmasked.results):
-            yield "unmasked", "it counts on zeros on and above the diagonal of l"
+    def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
+        if feature == "unmasked":
+            masked = replace(outcome.trial, inputs={"l": np.tril(outcome.trial.inputs["l"], -1)})
+            if difference(outcome.results, call(masked).results):
+                return "it counts on zeros on and above the diagonal of l"
+        return ""
 
     def _under(self, trial: Trial, reading: Reading, invert: Callable[[Array], Array]) -> Arrays:
         l = trial.inputs["l"]
         x = invert(l if reading["sign"] == "plus" else -l)
         forms = {"lower": x, "transposed": x.swapaxes(-1, -2), "strict": np.tril(x, -1)}
-        return {"inverse": forms[reading["result"]]}
+        return {"inverse": forms[str(reading["result"])]}
 
     def truth(self, trial: Trial) -> Arrays:
         results = self.model(trial, self.declared)
@@ -190,18 +152,13 @@ class TriInverse(Op):
             results["inverse"] = np.where(corner, np.nan, 0)
         return results
 
-    def baselines(self, trial: Trial, precision: str) -> Iterator[Arrays]:
+    def baselines(self, trial: Trial, precision: str) -> list[Baseline]:
         narrow = "tf32" if precision == "float16" != trial.dtype else precision
-        for method in ("substitution", "solve", "doubling"):
-
-            def invert(l: Array, method: str = method) -> Array:
-                return simulate.tri_inverse(l, method=method, precision=narrow).astype(l.dtype)
-
-            yield self._under(trial, self.declared, invert)
-            # Mirrored about the antidiagonal, a method by columns becomes one by rows.
-            yield self._under(trial, self.declared, lambda l: _mirrored(invert(_mirrored(l))))
-        if narrow == "tf32":  # tensor cores chop their operands, so each comes out a little short
-            yield self._under(trial, self.declared, lambda l: invert(l * l.dtype.type(1 - 2**-11)))
+        inverses: list[Callable[[Array], Array]] = [_truncated] if narrow == "tf32" else []
+        for method in ("doubling", "substitution", "solve"):
+            by_columns = partial(simulate.tri_inverse, method=method, precision=narrow)
+            inverses += [by_columns, partial(_by_rows, by_columns)]
+        return [partial(self._under, trial, self.declared, invert) for invert in inverses]
 
     def sound_class(self, dtype: str) -> str:
         return "bfloat16" if dtype == "bfloat16" else "float16"
@@ -219,28 +176,17 @@ class TriInverse(Op):
 
     def model(self, trial: Trial, reading: Reading) -> Arrays:
         def invert(l: Array) -> Array:
-            if reading["block"]:
-                blocks = np.arange(l.shape[-1]) // reading["block"]
+            if "block" in reading:
+                blocks = np.arange(l.shape[-1]) // number_in(reading, "block")
                 l = np.where(blocks[:, None] == blocks, l, 0).astype(l.dtype)
-            if reading["powers"] is None:
+            if "powers" not in reading:
                 return oracle.tri_inverse(l, progress=False)
             x = identity = np.broadcast_to(np.eye(l.shape[-1]), l.shape)
-            for _ in range(reading["powers"]):
+            for _ in range(int(number_in(reading, "powers"))):
                 x = identity - np.tril(l.astype(np.float64), -1) @ x
             return x
 
         return self._under(trial, reading, invert)
 
-    def alternatives(self, outcomes: Mapping[str, Outcome]) -> list[Alternative]:
+    def alternatives(self, outcome: Outcome) -> list[Alternative]:
         return [Alternative(*slip) for slip in _SLIPS]
-
-    def traits(self, trial: Trial) -> Iterator[Label]:
-        yield from size_traits(trial.inputs["l"].shape[-1], "matrix size")
-        count = len(trial.inputs["l"])
-        if count == 1:
-            yield Label("indexing", "size of 1", "one matrix")
-        for limit in (1, 2, 4, 8):
-            if count > limit:
-                yield Label("indexing", "rows", f"more matrices than {limit}")
-            if count % limit:
-                yield Label("indexing", "rows", f"a count that is no multiple of {limit}")

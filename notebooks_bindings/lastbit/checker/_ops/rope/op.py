@@ -1,7 +1,9 @@
 """RoPE, as the checker sees it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,32 +12,16 @@ from lastbit import oracle
 from lastbit._base.arrays import dtype_name, numpy_dtype
 from lastbit._evidence.case_file import with_recipe
 from lastbit._ops.rope.call import rope, rope_backward
-from lastbit.checker._bounds import worst
+from lastbit._ops.tables.config import read_rope_config
+from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
 from lastbit.checker._contract import PRECISIONS, one_of
-from lastbit.checker._examination import Examination
-from lastbit.checker._op import (
-    SHARED_FEATURES,
-    Alternative,
-    Label,
-    Need,
-    Op,
-    named,
-    size_traits,
-    tail_traits,
-)
-from lastbit.checker._trial import (
-    GRADIENT,
-    UPSTREAM,
-    Arrays,
-    Fault,
-    Outcome,
-    Reading,
-    Trial,
-    difference,
-)
+from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
+from lastbit.checker._readings import Alternative, Fit, Reading, number_in
+from lastbit.checker._reference import Baseline
+from lastbit.checker._suite.factors import Blame, Factor, Settings, size_of
+from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial, difference
 
-from . import readings
-from .suite import Suite
+from . import readings, suite
 
 _ARRAYS = ("q", "k", "cos", "sin")
 _GRADIENTS = (GRADIENT + "q", GRADIENT + "k")
@@ -59,6 +45,7 @@ class Rope(Op):
     limits = ("sizes", "heads")
     standard = readings.STANDARD
     conventions = readings.CONVENTIONS
+    forms = ("pairing", "negate_sin", "table", "layout")
     shown_with: ClassVar[Mapping[str, str]] = {"rotated": "partial_width"}
     features: ClassVar[Mapping[str, Need]] = {
         "gradients": Need.OPTIONAL,
@@ -81,13 +68,21 @@ class Rope(Op):
         "once": "the exact result, rounded once",
     }
     eager_recipes = ("step",)
-    hardships: ClassVar[Mapping[str, Label]] = {
-        "partial": Label("convention", "rotary width", "where the tables are narrower than a head"),
-        "axis": Label("flag", "unsqueeze_dim", "with unsqueeze_dim=2"),
-        "range": Label("exponent range", "value range", "on very large or very small values"),
-        "gain": Label("formula", "scaled tables", "where cos^2 + sin^2 is not 1, as under YaRN"),
-        "lanes": Label("convention", "table layout", "where a pair's members have other angles"),
-        "wide tables": Label("interface", "float32 tables", "with FP32 tables"),
+    regimes = ({}, {"tokens": 1})
+    extras = suite.EXTRAS
+    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "tables": ("cos", "sin"),
+        "cos": ("cos",),
+        "sin": ("sin",),
+        "inputs": ("q", "k"),
+        "outputs": ("q_out", "k_out"),
+        "q": ("q",),
+        "k": ("k",),
+    }
+    own_factors = ("tables", "inputs", "outputs", "q", "k")
+    renamed: ClassVar[Mapping[str, Blame]] = {
+        "tables shifted": Blame("indexing", "position offset"),
+        "sin ignored": Blame("formula", "no sine"),
     }
 
     def validate(self) -> None:
@@ -97,9 +92,31 @@ class Rope(Op):
                     f"sizes: got a rotary width of {width}, wanted an even one of at most {size}"
                 )
 
-    def suite(self) -> Iterator[Trial]:
-        for dtype in self.contract.dtypes:
-            yield from Suite(self, dtype)
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]:
+        fields = text_model(config).fields
+        layer_type = "full_attention" if "full_attention" in fields.get("layer_types", ()) else None
+        width = read_rope_config(config, layer_type).width
+        heads = count("like: num_attention_heads", fields.get("num_attention_heads"))
+        size = fields.get("qk_rope_head_dim") or fields.get("head_dim")
+        size = size or count("like: hidden_size", fields.get("hidden_size")) // heads
+        return {
+            "sizes": [(size, width)],
+            "heads": (heads, fields.get("num_key_value_heads", heads)),
+        }
+
+    def factors(self) -> Iterable[Factor]:
+        return suite.factors(self)
+
+    def build(self, settings: Settings) -> Arrays:
+        return suite.build(self, settings)
+
+    def cost(self, settings: Settings) -> float:
+        vectors = int(settings["rows"]) * int(settings["heads"]) * int(settings["tokens"])
+        return vectors * size_of(settings)[0] / 128 * (2 if settings["backward"] == "yes" else 1)
+
+    def allows(self, settings: Settings) -> bool:
+        return super().allows(settings) and suite.allows(settings)
 
     def _head_axis(self, inputs: Arrays) -> int:
         return int(inputs.get("unsqueeze_dim", 1 if self.declared["layout"] == "bhsd" else 2))
@@ -165,17 +182,23 @@ class Rope(Op):
             returned = arguments["q"], arguments["k"]
         return named(returned, self.outputs)
 
-    def declined(self, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, str]]:
-        free, tied = outcomes.get("lane-angles"), outcomes.get("lane-angles-tied")
-        if free and tied and not difference(free.results, tied.results):
-            yield "lane_angles", "it reads one table entry for each pair, which suits most models"
-        if self.contract.inplace and (backward := outcomes.get("gradient")):
-            upstream = {GRADIENT + "q": backward.trial.inputs[UPSTREAM + "q_out"]}
-            if not difference(upstream, backward.results):
-                yield (
-                    "gradients",
-                    "it writes in place unseen by autograd, whose gradient is then wrong",
-                )
+    def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
+        trial = outcome.trial
+        if feature == "lane_angles":
+            tied = {name: trial.inputs[name].copy() for name in self.read_only}
+            first, second = readings.members(
+                tied["cos"].shape[-1], self.declared["pairing"] == "adjacent"
+            )
+            for table in tied.values():
+                table[..., second] = table[..., first]
+            with_tied = call(replace(trial, inputs=trial.inputs | tied))
+            if not difference(outcome.results, with_tied.results):
+                return "it reads one table entry for each pair, which suits most models"
+        if feature == "gradients":
+            untouched = {GRADIENT + "q": trial.inputs[UPSTREAM + "q_out"]}
+            if not difference(untouched, outcome.results):
+                return "it writes its results unseen by autograd, whose gradient is then wrong"
+        return ""
 
     def _through(
         self,
@@ -202,21 +225,29 @@ class Rope(Op):
         if trial.backward and backward:
             upstream = (inputs[UPSTREAM + name] for name in self.outputs)
             results |= named(backward(*upstream, *shared, **recipe | options), _GRADIENTS)
+        for name in results:
+            factor = number_in(self.declared, f"{name.removeprefix(GRADIENT)[0]}_factor")
+            if factor != 1:
+                results[name] = (results[name].astype(np.float64) * factor).astype(
+                    results[name].dtype
+                )
         return results
 
     def truth(self, trial: Trial) -> Arrays:
         return self._through(trial, oracle.rope, oracle.rope_backward, progress=False)
 
-    def baselines(self, trial: Trial, precision: str) -> Iterator[Arrays]:
+    def _narrowed(self, trial: Trial, precision: str) -> Arrays:
+        narrow = numpy_dtype(precision)
+        arrays = {n: x.astype(narrow) for n, x in trial.inputs.items() if isinstance(x, np.ndarray)}
+        return self._through(trial, rope, rope_backward, trial.inputs | arrays)
+
+    def baselines(self, trial: Trial, precision: str) -> list[Baseline]:
         if precision != trial.dtype:  # a looser class, to name a failure by
-            narrow = numpy_dtype(precision)
-            inputs = {
-                n: x.astype(narrow) if hasattr(x, "dtype") else x for n, x in trial.inputs.items()
-            }
-            yield self._through(trial, rope, rope_backward, inputs)
-            return
-        for rounding in ("step", "addcmul", "wide"):
-            yield self._through(trial, rope, rope_backward, rounding=rounding, round_tables=True)
+            return [partial(self._narrowed, trial, precision)]
+        return [
+            partial(self._through, trial, rope, rope_backward, rounding=name, round_tables=True)
+            for name in ("step", "addcmul", "wide")
+        ]
 
     def classes(self, dtype: str) -> tuple[str, ...]:
         return PRECISIONS[PRECISIONS.index(dtype) :]
@@ -234,78 +265,49 @@ class Rope(Op):
             return {}
         return readings.model(trial.inputs, reading, self._head_axis(trial.inputs))
 
-    def alternatives(self, outcomes: Mapping[str, Outcome]) -> Iterable[Alternative]:
-        full_width = self.declared["table"] not in readings.HALF_WIDTH_TABLES
-        return [a for a in readings.alternatives(outcomes) if full_width or a.entry != "table"]
+    def alternatives(self, outcome: Outcome) -> Iterable[Alternative | Fit]:
+        return readings.alternatives(self.declared["table"] not in readings.HALF_WIDTH_TABLES)
 
-    def traits(self, trial: Trial) -> Iterator[Label]:
-        inputs = trial.inputs
-        tokens, size = self.extent(inputs, "t"), inputs["q"].shape[-1]
-        if len(inputs["cos"]) < len(inputs["q"]):
-            yield Label("indexing", "shared tables", "one table for several rows")
-        elif len(inputs["q"]) > 1:
-            yield Label("indexing", "rows", "a table for each of several rows")
-        if self.extent(inputs, "g") < self.extent(inputs, "h"):
-            yield Label("indexing", "heads", "fewer heads in k than in q")
-        if (heads := self.extent(inputs, "h")) & (heads - 1):
-            yield Label("indexing", "heads", "a head count that is no power of two")
-        yield from super().traits(trial)
-        yield from tail_traits(tokens, "block")
-        for limit in (1, 16, 32, 64, 128, 256, 512, 1024, 2048):
-            if tokens > limit:
-                yield Label("indexing", "long sequence", f"more tokens than {limit}")
-        if readings.width_of(inputs, self.declared) < size:
-            yield Label("convention", "rotary width", "tables narrower than a head")
-        yield from size_traits(size, "head size")
+    def inspect(self, inquiry: Inquiry) -> Label | None:
+        if inquiry.miss.output.startswith(GRADIENT):
+            return self._backward_slip(inquiry)
+        return None if inquiry.miss.flaw else self._wrong_partners(inquiry)
 
-    def diagnose(self, examination: Examination) -> Iterator[Fault]:
-        for probe in examination.family("probe")[:1]:
-            got = probe.results.get("q_out", np.zeros(1))
-            if self.clue(probe) and (np.count_nonzero(got, axis=-1) == 1).all():
-                text = "Lanes are paired in a way that no known model has"
-                yield examination.fault("convention", "pairing", text, examination.open)
-        failing = [o for o in examination.family("gradient") if examination.forward_is_right(o)]
-        for name, negate_sin, text in (
-            (
-                "sine negated",
-                True,
-                "turns by the negated sine, which needs a pair's angles to agree",
-            ),
-            ("not reversed", False, "turns the same way as the forward pass"),
-        ):
-            if fitting := [o for o in failing if self._turns(examination, o, negate_sin)]:
-                yield examination.fault("backward", name, f"The backward pass {text}", fitting)
-                return
-
-    def _turns(self, examination: Examination, outcome: Outcome, negate_sin: bool) -> bool:
+    def _backward_slip(self, inquiry: Inquiry) -> Label | None:
         """Whether the gradients are the forward map of the upstream ones."""
-        trial = outcome.trial
-        inputs = trial.inputs | {name: trial.inputs[f"{UPSTREAM}{name}_out"] for name in "qk"}
-        reading = {**self.declared, "negate_sin": negate_sin != self.declared["negate_sin"]}
-        turned = readings.model(inputs, reading, self._head_axis(inputs)).values()
-        expected = dict(zip(_GRADIENTS, turned, strict=True))
-        misses = self.reference(trial).misses(
-            outcome.results, examination.accepted(trial), expected
-        )
-        return worst(misses).excess <= 1
-
-    def clue(self, outcome: Outcome) -> str:
-        trial, got = outcome.trial, outcome.results.get("q_out")
-        if (
-            not trial.name.startswith(("partial-unit", "quarter-turn"))
-            or got is None
-            or got.shape != trial.inputs["q"].shape
+        inputs = inquiry.outcome.trial.inputs
+        inputs = inputs | {name: inputs[f"{UPSTREAM}{name}_out"] for name in "qk"}
+        for name, negate_sin, text in (
+            ("sine negated", True, "by the negated sine, which needs a pair's angles to agree"),
+            ("not reversed", False, "the same way as the forward pass"),
         ):
-            return ""
-        found, wanted = (
-            np.moveaxis(x, self._head_axis(trial.inputs), 1)[0, 0]
-            for x in (got, self.reference(trial).truth["q_out"])
+            reading = {**self.declared, "negate_sin": negate_sin != self.declared["negate_sin"]}
+            turned = readings.model(inputs, reading, self._head_axis(inputs)).values()
+            if inquiry.fits(dict(zip(_GRADIENTS, turned, strict=True))):
+                return Label("backward", name, f"The backward pass turns {text}")
+        return None
+
+    def _wrong_partners(self, inquiry: Inquiry) -> Label | None:
+        """Turns each unit vector by a quarter, which shows the lane that it is paired with."""
+        settings = inquiry.outcome.trial.settings
+        if inquiry.call is None or settings is None or set(inquiry.blamed) - {"size"}:
+            return None
+        trial = suite.quarter_turn(self, self.space.full(settings))
+        got, true = inquiry.call(trial).results.get("q_out"), self.model(trial, inquiry.reading)
+        if got is None or not true or got.shape != true["q_out"].shape:
+            return None
+        head_axis = self._head_axis(trial.inputs)
+        found, wanted = (np.moveaxis(x, head_axis, 1)[0, 0] != 0 for x in (got, true["q_out"]))
+        moved = np.flatnonzero((found != wanted).any(1) & (found.sum(1) == 1) & ~found.diagonal())
+        partial_width = readings.width_of(trial.inputs, self.declared) < got.shape[-1]
+        if not len(moved):
+            return None
+        lane = moved[0]
+        text = (
+            f"A quarter turn takes lane {lane} to lane {found[lane].argmax()}, not to lane "
+            f"{wanted[lane].argmax()}"
         )
-        return "".join(
-            f"A quarter turn takes lane {i} to the lanes {np.flatnonzero(found[i]).tolist()[:4]}, "
-            f"not to {np.flatnonzero(wanted[i]).tolist()}"
-            for i in np.flatnonzero(((found != 0) != (wanted != 0)).any(1))[:1]
-        )
+        return Label("convention", "rotary width" if partial_width else "pairing", text)
 
     def explain_bits(self, trial: Trial, output: str, at: tuple[int, ...], actual: float) -> str:
         if output not in self.outputs:

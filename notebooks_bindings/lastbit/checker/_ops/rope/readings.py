@@ -1,13 +1,12 @@
 """The ways to read RoPE: HF's, other conventions, and known slips."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
 from lastbit._base.arrays import Array
-from lastbit.checker._op import Alternative, gain
-from lastbit.checker._trial import Arrays, Outcome, Reading
+from lastbit.checker._readings import POSITIVE, Alternative, Fit, Open, Reading, factor_fit
+from lastbit.checker._trial import Arrays
 
 STANDARD: Reading = {
     "pairing": "half",
@@ -15,18 +14,18 @@ STANDARD: Reading = {
     "rotated": "front",
     "negate_sin": False,
     "layout": "bhsd",
-    "scale": 1,
-    "tables": None,
-    "partner": None,
-    "skipped": None,
+    "q_factor": 1,
+    "k_factor": 1,
 }
 
-CONVENTIONS: Mapping[str, tuple[Any, ...]] = {
+CONVENTIONS: Mapping[str, tuple[Hashable, ...] | Open] = {
     "pairing": ("half", "adjacent", "adjacent_to_half"),
     "table": ("lane", "pair", "doubled", "first_half", "even"),
     "rotated": ("front", "back"),
     "negate_sin": (False, True),
     "layout": ("bhsd", "bshd"),
+    "q_factor": POSITIVE,
+    "k_factor": POSITIVE,
 }
 
 HALF_WIDTH_TABLES = ("pair", "doubled")
@@ -44,13 +43,9 @@ _SLIPS = (
     ("negate_sin", True, "convention", "direction", "It turns the other way"),
     ("negate_sin", False, "convention", "direction", "It turns the other way"),
     ("tables", "swapped", "formula", "cos and sin swapped", "cos and sin have changed places"),
-    ("tables", "next", "indexing", "position offset", "Each token takes the next one's angles"),
-    ("tables", "previous", "indexing", "position offset", "Each token takes the last one's angles"),
-    ("tables", "one row", "indexing", "rows", "Every row takes the first row's tables"),
     ("tables", "one token", "indexing", "position offset", "Every token takes the first angles"),
     ("partner", "plus", "formula", "sign", "Neither member of a pair negates its partner"),
     ("partner", "minus", "formula", "sign", "Both members of a pair negate their partner"),
-    ("partner", "none", "formula", "no sine", "The sine term is missing"),
     ("partner", "stale", "formula", "in-place hazard", "The second member reads the new first"),
     ("skipped", "q", "formula", "not rotated", "q is not rotated"),
     ("skipped", "k", "formula", "not rotated", "k is not rotated"),
@@ -58,15 +53,10 @@ _SLIPS = (
 )
 
 
-def alternatives(outcomes: Mapping[str, Outcome]) -> Iterator[Alternative]:
-    yield from (Alternative(*slip) for slip in _SLIPS)
-    if probe := outcomes.get("no-turn"):
-        for name in "qk":
-            wanted = probe.trial.inputs[name].astype(np.float64)
-            if factor := gain(probe.results.get(f"{name}_out"), wanted):
-                for which in ("qk", name):
-                    text = f"It scales {' and '.join(which)} by {factor:.4g}"
-                    yield Alternative("scale", (which, factor), "convention", "scale", text)
+def alternatives(full_width_tables: bool) -> Iterator[Alternative | Fit]:
+    yield from (Alternative(*slip) for slip in _SLIPS if full_width_tables or slip[0] != "table")
+    yield factor_fit("k_factor", "scale", "k is")
+    yield factor_fit("q_factor", "scale", "q is")
 
 
 def members(width: int, adjacent: bool) -> tuple[Array, Array]:
@@ -88,33 +78,28 @@ def model(inputs: Arrays, reading: Reading, head_axis: int) -> Arrays:
         "lane": written,
         "doubled": (written[0] // 2, written[1] // 2),
         "even": (2 * pairs, 2 * pairs),
-    }.get(reading["table"], (pairs, pairs))
+    }.get(str(reading["table"]), (pairs, pairs))
     if max(entries[1], default=0) >= inputs["cos"].shape[-1]:
         return {}
 
     def table(name: str) -> list[Array]:
         x = inputs[name].astype(np.float64)
-        x = {
-            "next": np.roll(x, -1, axis=1),
-            "previous": np.roll(x, 1, axis=1),
-            "one row": x[:1],
-            "one token": x[:, :1],
-        }.get(reading["tables"], x)
+        if reading.get("tables") == "one token":
+            x = x[:, :1]
         return [np.expand_dims(x, head_axis)[..., member] for member in entries]
 
-    cos, sin = map(table, ("sin", "cos") if reading["tables"] == "swapped" else ("cos", "sin"))
-    signs = {"plus": (1, 1), "minus": (-1, -1), "none": (0, 0)}.get(reading["partner"], (-1, 1))
+    cos, sin = map(table, ("sin", "cos") if reading.get("tables") == "swapped" else ("cos", "sin"))
+    signs = {"plus": (1, 1), "minus": (-1, -1)}.get(str(reading.get("partner")), (-1, 1))
     turn = -1 if reading["negate_sin"] else 1
     start = 0 if reading["rotated"] == "front" else size - width
-    scaled, factor = ("", 1) if reading["scale"] == 1 else reading["scale"]
     results = {}
     for name in "qk":
         y = inputs[name].astype(np.float64)
-        if name not in (reading["skipped"] or ""):
+        if name not in str(reading.get("skipped", "")):
             a, b = (y[..., start + member] for member in read)
             first = a * cos[0] + turn * signs[0] * b * sin[0]
-            partner = first if reading["partner"] == "stale" else a
+            partner = first if reading.get("partner") == "stale" else a
             y[..., start + written[0]] = first
             y[..., start + written[1]] = b * cos[1] + turn * signs[1] * partner * sin[1]
-        results[f"{name}_out"] = y * factor if name in scaled else y
+        results[f"{name}_out"] = y * reading[f"{name}_factor"]
     return results

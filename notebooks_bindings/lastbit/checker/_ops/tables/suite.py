@@ -1,108 +1,215 @@
-"""The cases for RoPE's tables."""
+"""The factors of RoPE's tables, and the config and positions for any settings of them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 
+from lastbit._base.arrays import Array
 from lastbit.checker._op import Op
-from lastbit.checker._trial import Arrays, Trial
+from lastbit.checker._suite import common
+from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings, Size, size_of
 
+Config: TypeAlias = dict[str, object]
+
+TYPES = ("linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+YARN_VARIANTS = {
+    "yarn_mscale": ("mscale", "mscale_all_dim"),
+    "yarn_attention_factor": ("attention_factor",),
+    "yarn_betas": ("beta_fast", "beta_slow"),
+    "yarn_truncate": ("truncate",),
+}
+"""Each is a feature, and has these keys."""
+
+_LIMIT = 4096
+"""The length at which dynamic and longrope change their frequencies, in every config here."""
+_THRESHOLD = (_LIMIT - 2, _LIMIT - 1, _LIMIT)
 # Each side of where BF16 (256), TF32 and FP16 (2048) stop counting, and of FP16's range.
-_LONG = (255, 256, 257, 1001, 2048, 2049, 4095, 4097, 32767, 65535, 65537, 131071, 262143)
-_SPREAD = (0, 1, 2, 3, 7, 30, 100, 255, 1000, 2047, 4095, 20000, 100000)
-_YARN = {"factor": 16.0, "original_max_position_embeddings": 4096}
+_POSITIONS = (
+    1,
+    7,
+    40,
+    255,
+    256,
+    257,
+    2048,
+    2049,
+    *_THRESHOLD,
+    32767,
+    32769,
+    65537,
+    262143,
+    1048575,
+)
+_SIZES = ((64, 64), (128, 128))
+_PARTIAL_SIZES = ((256, 64), (128, 64), (80, 32))
 
 
-def config_of(
-    size: tuple[int, int], rope_type: str = "default", **parameters: Any
-) -> dict[str, Any]:
-    """In the spellings of transformers 4 and 5 at once."""
-    shared = {"rope_theta": 1e4, "partial_rotary_factor": size[1] / size[0]}
-    shared |= {name: parameters.pop(name) for name in list(shared) if name in parameters}
-    limit = parameters.pop("max_position_embeddings", 2**18)
-    scaling = {"rope_type": rope_type, **parameters}
-    return {
-        "head_dim": size[0],
-        "hidden_size": 4 * size[0],
-        "num_attention_heads": 4,
-        "max_position_embeddings": limit,
-        **shared,
-        "rope_scaling": scaling if len(scaling) > 1 else None,
-        "rope_parameters": scaling | shared,
-    }
-
-
-def _scalings(pairs: int) -> dict[str, dict[str, Any]]:
+def _scalings(pairs: int) -> dict[str, Config]:
     """The first word of each name is the type."""
+    original = {"original_max_position_embeddings": _LIMIT}
+    yarn: Config = {"factor": 16.0, **original, "max_position_embeddings": 16 * _LIMIT}
     longrope = {
         "short_factor": [1 + i / 64 for i in range(pairs)],
         "long_factor": [1.5 + i for i in range(pairs)],
-        "max_position_embeddings": 2**17,
+        "max_position_embeddings": 32 * _LIMIT,
+        "factor": 32.0,
+        **original,
     }
-    llama3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
-    yarn = _YARN | {"max_position_embeddings": 2**16}
+    llama3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     return {
+        "default": {},
         "linear": {"factor": 4.0},
-        "dynamic": {"factor": 2.0, "max_position_embeddings": 4096},
-        "dynamic-within": {"factor": 2.0},
+        "dynamic": {"factor": 2.0, "max_position_embeddings": _LIMIT},
         "yarn": yarn,
         "yarn-mscales-1": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0},
         "yarn-mscales": yarn | {"mscale": 1.0, "mscale_all_dim": 0.5},
         "yarn-attention-factor": yarn | {"attention_factor": 0.875},
-        "yarn-betas": yarn | {"beta_fast": 16.0, "beta_slow": 2.0, "rope_theta": 1e6},
-        "yarn-untruncated": yarn | {"truncate": False, "rope_theta": 150000.0},
-        # Its ramp ends past the last pair.
+        "yarn-betas": yarn | {"beta_fast": 16.0, "beta_slow": 2.0},
+        "yarn-untruncated": yarn | {"truncate": False},
+        "yarn-own-factor": yarn | {"factor": 2.5},  # it is not the ratio of the two lengths
+        # Its ramp ends past the last pair, and the next one's begins before the first.
         "yarn-long-ramp": {"factor": 2.0, "original_max_position_embeddings": 2**17},
-        "longrope": longrope | {"original_max_position_embeddings": 4096, "factor": 32.0},
-        "longrope-within": longrope | {"original_max_position_embeddings": 2**17, "factor": 1.0},
-        "llama3": llama3 | {"factor": 8.0, "original_max_position_embeddings": 8192},
-        "proportional": {"partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        "yarn-short-ramp": yarn
+        | {"original_max_position_embeddings": 128, "max_position_embeddings": 2048},
+        "longrope": longrope,
+        "longrope-attention-factor": longrope | {"attention_factor": 1.125},
+        "llama3": llama3 | {"original_max_position_embeddings": 8192},
+        "llama3-other": {
+            "factor": 32.0,
+            "low_freq_factor": 2.0,
+            "high_freq_factor": 3.0,
+            **original,
+        },
+        "proportional": {"partial_rotary_factor": 0.25},
     }
 
 
-def _case(config: dict[str, Any], positions: Sequence[Any]) -> Arrays:
-    return {"config": config, "position_ids": np.array(positions, np.int64)}
-
-
-def suite(op: Op, dtype: str) -> Iterator[Trial]:
-    sizes = op.contract.sizes or ((64, 64), (128, 128))
-    home, batch = sizes[0], 3 if op.tries("batches") else 1
-
-    def drawn(name: str, *shape: int) -> Any:
-        return op.random(name, shape, distribution="uniform", scale=250).astype(np.int64)
-
-    for name, positions in (("first", [0, 1, 2]), ("first-reversed", [3, 2, 1, 0])):
-        yield op.trial(name, "probe", dtype, _case(config_of(home), [positions]))
-    for size in sizes:
-        for theta in (1e4, 5e5, 1e7):
-            name = f"size-{size[0]}x{size[1]}-theta-{theta:.0f}"
-            config = config_of(size, rope_theta=theta)
-            yield op.trial(name, "ordinary", dtype, _case(config, [range(40)]))
-            yield op.trial(f"{name}-long", "long", dtype, _case(config, [(0, 1, *_LONG)]))
-    for rows, tokens in ((1, 1), (batch, 1), (1, 9)):
-        name = f"shape-{rows}x{tokens}"
-        yield op.trial(name, "ordinary", dtype, _case(config_of(home), drawn(name, rows, tokens)))
-    plain = op.trial("plain", "ordinary", dtype, _case(config_of(home), drawn("plain", batch, 9)))
-    yield plain
-    if dtype == op.contract.dtypes[0]:
-        yield from (t for t in op.shared_relatives(plain) if t.family != "far")
-    if not op.contract.sizes:
-        for n in (2, 80, 256):
-            case = _case(config_of((n, n)), [range(9)])
-            yield op.trial(f"size-{n}", "ordinary", dtype, case, "odd_sizes")
-        case = _case(config_of((256, 64), rope_theta=1e7), [_SPREAD])
-        yield op.trial("partial", "partial", dtype, case, "partial_width")
-
-    pairs = home[1] // 2
-    for name, parameters in _scalings(pairs).items():
-        rope_type = name.partition("-")[0]
-        case = _case(config_of(home, rope_type, **parameters), [_SPREAD])
-        yield op.trial(name, rope_type, dtype, case, rope_type)
-    third = pairs * 5 // 16
-    for name, extra in (("mrope", {}), ("mrope_interleaved", {"mrope_interleaved": True})):
-        config = config_of(
-            home, "default", mrope_section=[pairs - 2 * third, third, third], **extra
+def factors(op: Op) -> Iterator[Factor]:
+    yield common.dtypes(op.contract.dtypes)
+    yield Choice("size", tuple(_sizes(op)))
+    yield common.rows(op.tries("batches"))
+    ladder = (1, 2, 3, 16, 17, 64, 65, 257, 1024, 4097, 8192)
+    yield Size("tokens", "{} tokens", 24, ladder, (1, 8192), common.LONG_SEQUENCE, least=24)
+    blame = Blame("angle precision", "long positions")
+    yield Size("reach", "position {}", 255, _POSITIONS, (*_THRESHOLD, 262143), blame, least=255)
+    blame = Blame("formula", "theta")
+    thetas = ("10000", "500000", "10000000")
+    yield Choice("theta", tuple(Level(x, f"with a rope_theta of {x}", blame) for x in thetas))
+    blame = Blame("indexing", "positions")
+    orders = (
+        Level("rising"),
+        Level("falling", "when the positions fall", blame),
+        Level("padded", "when the positions begin with repeats, as after left padding", blame),
+        Level("consecutive", "on consecutive positions", blame),
+    )
+    yield Choice("order", orders)
+    blame = Blame("convention", "M-RoPE axes")
+    mrope = (
+        Level("none"),
+        Level("blocks", "with M-RoPE in blocks", blame, ("mrope",)),
+        Level("interleaved", "with interleaved M-RoPE", blame, ("mrope_interleaved",)),
+        Level("blocks-uneven", "with M-RoPE blocks of three sizes", blame, ("mrope",), False),
+        Level(
+            "interleaved-uneven",
+            "with interleaved M-RoPE sections of three sizes",
+            blame,
+            ("mrope_interleaved",),
+        ),
+    )
+    yield Choice("mrope", mrope)
+    blame = Blame("interface", "config spelling")
+    needs = {"theta": "500000"}  # a reader that falls back on defaults must show
+    spellings = [
+        Level(
+            v,
+            f"when the config has only transformers {v}'s keys",
+            blame,
+            (f"spelling_{v}",),
+            needs=needs,
         )
-        yield op.trial(f"{name}-012", "mrope", dtype, _case(config, [[[0]], [[1]], [[2]]]), name)
-        yield op.trial(name, "mrope", dtype, _case(config, drawn(name, 3, batch, 9)), name)
+        for v in ("4", "5")
+    ]
+    yield Choice("spelling", (Level("both"), *spellings))
+    yield common.layouts(far=False)
+    scalings = [Level("default")]
+    for name, keys in list(_scalings(1).items())[1:]:
+        rope_type = name.partition("-")[0]
+        variants = [f for f, own in YARN_VARIANTS.items() if rope_type == "yarn" and own[0] in keys]
+        shown = {key: x for key, x in keys.items() if _scalings(1)[rope_type].get(key) != x}
+        text = f"with the rope_type {rope_type}" + (f" and {shown}" if shown else "")
+        features = (rope_type, *variants)
+        scalings.append(Level(name, text, Blame("formula", rope_type), features, not shown))
+    yield Choice("scaling", tuple(scalings), hard=True)
+
+
+def _sizes(op: Op) -> Iterator[Level]:
+    def level(size: tuple[int, int], *features: str, crossed: bool = True) -> Level:
+        if size[0] == size[1]:
+            text, blame = "at a head size of {}", Blame("indexing", "head size")
+        else:
+            text, blame = (
+                "when a head of {} turns only {} lanes",
+                Blame("convention", "rotary width"),
+            )
+        return common.size_level(size, text, blame, *features, crossed=crossed)
+
+    yield from map(level, op.contract.sizes or _SIZES)
+    if not op.contract.sizes:
+        yield from (level((n, n), "odd_sizes", crossed=n == 80) for n in (80, 2, 96, 256))
+        yield from (level(x, "partial_width", crossed=x[0] == 256) for x in _PARTIAL_SIZES)
+
+
+def allows(s: Settings) -> bool:
+    size, width = size_of(s)
+    conflicts = (
+        s["scaling"] == "proportional" and (size != width or s["mrope"] != "none"),
+        width < 8 and (s["scaling"], s["mrope"]) != ("default", "none"),
+    )
+    return not any(conflicts)
+
+
+def config(s: Settings) -> Config:
+    """Usually in the spellings of transformers 4 and 5 at once."""
+    size, width = size_of(s)
+    scaling = {"rope_type": str(s["scaling"]).partition("-")[0]} | _scalings(width // 2)[
+        str(s["scaling"])
+    ]
+    limit = scaling.pop("max_position_embeddings", 2**18)
+    share = scaling.pop("partial_rotary_factor", width / size)
+    if s["mrope"] != "none":
+        # At 64 pairs these are Qwen3-VL's 24, 20 and 20.
+        pairs = width // 2
+        height = pairs * 5 // 16
+        across = max(height * 2 // 3, 1) if "uneven" in str(s["mrope"]) else height
+        scaling["mrope_section"] = [pairs - height - across, height, across]
+        if "interleaved" in str(s["mrope"]):
+            scaling["mrope_interleaved"] = True
+    shared = {"rope_theta": float(s["theta"]), "partial_rotary_factor": share}
+    found: Config = {"head_dim": size, "hidden_size": 4 * size, "num_attention_heads": 4}
+    found["max_position_embeddings"] = limit
+    if s["spelling"] != "5":
+        found |= shared | {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
+    if s["spelling"] != "4":
+        found["rope_parameters"] = scaling | shared
+    return found
+
+
+def positions(op: Op, s: Settings) -> Array:
+    """The last row climbs from 0 to the reach by ever larger steps, from which each pair's
+    frequency can be measured. The other rows, and M-RoPE's other axes, stay below it."""
+    rows, tokens, reach = int(s["rows"]), int(s["tokens"]), int(s["reach"])
+    index = np.arange(tokens)
+    if s["order"] == "consecutive" or not 1 < tokens <= reach:
+        last = (reach - index[::-1]) % (reach + 1)
+    else:
+        last = index + np.rint(np.geomspace(1, reach - tokens + 2, tokens)).astype(np.int64) - 1
+    if s["order"] == "falling":
+        last = last[::-1]
+    elif s["order"] == "padded":
+        last[: tokens // 3] = 1
+    shape = (rows, tokens) if s["mrope"] == "none" else (3, rows, tokens)
+    shares = op.random(s, "positions", shape, distribution="uniform", dtype="float64")
+    found = (shares * (last + 1)).astype(np.int64)
+    found.reshape(-1, tokens)[rows - 1] = last
+    return found

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Iterator
 
-from ._kernel import Kernel
-from ._trial import Outcome, Trial
+from lastbit.checker._kernel import Kernel
+from lastbit.checker._op import Op
+from lastbit.checker._trial import Outcome, Trial
 
 _MAX_CALLS = 40
 _MAX_SECONDS = 5.0  # a kernel may compile anew for each shape
@@ -21,8 +22,7 @@ def _ranges(length: int, letter: str) -> Iterator[tuple[int, int]]:
         dropped = dropped // 2 if letter == "t" else 0
 
 
-def shrink(kernel: Kernel, trial: Trial, shown_by: Callable[[Outcome], bool]) -> Trial:
-    op = kernel.op
+def shrink(op: Op, kernel: Kernel, trial: Trial, shown_by: Callable[[Outcome], bool]) -> Trial:
     if trial.layout == "far":
         return trial
     calls, deadline = 0, time.monotonic() + _MAX_SECONDS

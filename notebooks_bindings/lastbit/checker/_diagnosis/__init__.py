@@ -1,0 +1,1 @@
+"""Why results are wrong: what triggers a failure, and what the kernel computes instead."""

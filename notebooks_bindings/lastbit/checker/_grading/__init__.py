@@ -1,0 +1,1 @@
+"""Whether results are right: the accuracy bound, precision classes and systematic error."""

@@ -1,0 +1,166 @@
+"""The conventions that a gated-delta-rule kernel can declare, and conversion to and from HF's."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+
+import numpy as np
+
+from lastbit._base.arrays import Array
+from lastbit.checker._readings import POSITIVE, Open, Reading, is_positive, number_in
+from lastbit.checker._trial import UPSTREAM, Arrays
+
+FLAG = "use_qk_l2norm_in_kernel"
+PER_TOKEN = ("q", "k", "v", "g", "beta")
+NAMED_SCALES = ("K^-0.5", "V^-0.5", "1/K")
+
+# The formula, and the divisor for a vector's squared norm, its size and the epsilon.
+EPSILON_FORMS: Mapping[str, tuple[str, Callable[[Array, int, float], Array]]] = {
+    "root": ("x / sqrt(|x|^2 + {})", lambda square, _, e: np.sqrt(square + e)),
+    "floor": ("x / max(|x|, {})", lambda square, _, e: np.maximum(np.sqrt(square), e)),
+    "sum": ("x / (|x| + {})", lambda square, _, e: np.sqrt(square) + e),
+    "mean": (
+        "x / sqrt(|x|^2 + K * {}), as from an RMS norm, which adds its epsilon to the mean",
+        lambda square, size, e: np.sqrt(square + size * e),
+    ),
+    "square-floor": ("x / sqrt(max(|x|^2, {}))", lambda square, _, e: np.sqrt(square.clip(e))),
+}
+
+
+def _is_epsilon(value: object) -> bool:
+    form, _, size = str(value).partition(" ")
+    try:
+        return form in EPSILON_FORMS and 0 <= float(size) < 1
+    except ValueError:
+        return False
+
+
+STANDARD: Reading = {
+    "scale": "K^-0.5",
+    "gate": "log",
+    "state_layout": "kv",
+    "head_mapping": "grouped",
+    "epsilon": "root 1e-6",
+    "l2norm": "flag",
+    "padding_slot": -1,
+    "scale_factor": 1,
+    "gate_factor": 1,
+    "beta_factor": 1,
+}
+CONVENTIONS: Mapping[str, tuple[Hashable, ...] | Open] = {
+    "scale": Open(
+        f"a positive number or one of {', '.join(NAMED_SCALES)}",
+        lambda value: is_positive(value) or value in NAMED_SCALES,
+    ),
+    "gate": ("log", "multiplier", "log2", "negated"),
+    "state_layout": ("kv", "vk"),
+    "head_mapping": ("grouped", "tiled"),
+    "epsilon": Open(
+        f"one of {', '.join(EPSILON_FORMS)} and a size, as in 'root 1e-5'", _is_epsilon
+    ),
+    "l2norm": ("flag", "always"),
+    "padding_slot": Open("an integer", lambda value: type(value) is int and abs(value) < 2**31),
+    "scale_factor": POSITIVE,
+    "gate_factor": POSITIVE,
+    "beta_factor": POSITIVE,
+}
+
+# From the kernel's gate to the log of the decay. The last two are slips, and cannot be declared.
+_LOG_GATES: Mapping[object, Callable[[Array], Array]] = {
+    "log": lambda g: g,
+    "multiplier": np.log,
+    "log2": lambda g: g * math.log(2),
+    "negated": lambda g: -g,
+    "sigmoid": lambda g: -np.logaddexp(0, -g),
+    "linear": np.log1p,
+}
+
+
+def padding_slot(reading: Reading) -> int:
+    return int(number_in(reading, "padding_slot"))
+
+
+def is_padding(inputs: Arrays, reading: Reading) -> Array:
+    """For each sequence of a case with a pool."""
+    slots = inputs["state_indices"]
+    return (slots < 0) | (slots == padding_slot(reading))
+
+
+def without_padding(inputs: Arrays, reading: Reading, out: Array) -> Array:
+    """With zeros for the padding sequences, whose output a kernel is free to choose."""
+    padding, offsets = is_padding(inputs, reading), inputs.get("cu_seqlens")
+    tokens = padding[:, None] if offsets is None else padding.repeat(np.diff(offsets))[None]
+    return np.where(tokens[..., None, None], 0, out).astype(out.dtype)
+
+
+def turned(state: Array, reading: Reading) -> Array:
+    """A state from HF's layout to the kernel's, or back."""
+    if reading["state_layout"] == "vk" and getattr(state, "ndim", None) == 4:
+        return np.ascontiguousarray(state.swapaxes(2, 3))
+    return state
+
+
+def in_declared_form(case: Arrays, reading: Reading) -> Arrays:
+    """A case in HF's conventions, as a kernel with these conventions wants it."""
+    case = dict(case)
+    if case["g"] is not None and (reading["gate"], reading["gate_factor"]) != ("log", 1):
+        g = case["g"].astype(np.float32) / np.float32(number_in(reading, "gate_factor"))
+        factor = {"log2": math.log2(math.e), "negated": -1}.get(str(reading["gate"]), 1)
+        is_multiplier = reading["gate"] == "multiplier"
+        case["g"] = np.exp(np.maximum(g, -80)) if is_multiplier else g * np.float32(factor)
+    if reading["beta_factor"] != 1:
+        beta = case["beta"]
+        case["beta"] = (beta.astype(np.float32) / reading["beta_factor"]).astype(beta.dtype)
+    for name in case.keys() & {"initial_state", UPSTREAM + "final_state"}:
+        case[name] = turned(case[name], reading)
+    return case
+
+
+def normalised(x: Array, reading: Reading) -> Array:
+    form, epsilon = str(reading["epsilon"]).split()
+    x = x.astype(np.float64)
+    return x / EPSILON_FORMS[form][1]((x * x).sum(-1, keepdims=True), x.shape[-1], float(epsilon))
+
+
+def scale_of(inputs: Arrays, reading: Reading) -> float:
+    keys, values = inputs["k"].shape[-1], inputs["v"].shape[-1]
+    if inputs.get("scale") is not None:
+        return float(inputs["scale"])
+    named = dict(zip(NAMED_SCALES, (keys**-0.5, values**-0.5, 1 / keys), strict=True))
+    scale = named.get(str(reading["scale"])) or number_in(reading, "scale")
+    return float(scale * number_in(reading, "scale_factor"))
+
+
+def in_standard_form(inputs: Arrays, reading: Reading) -> Arrays:
+    """The oracle's keywords for a case under the reading's conventions. What changes is FP64."""
+    case: Arrays = {name: inputs.get(name) for name in (*PER_TOKEN, "initial_state", "cu_seqlens")}
+    l2norm = bool(inputs.get(FLAG)) or reading["l2norm"] == "always"
+    if reading["head_mapping"] == "tiled":
+        group = case["v"].shape[2] // case["k"].shape[2]
+        case |= {name: np.tile(case[name], (1, 1, group, 1)) for name in "qk"}
+    if l2norm and reading["epsilon"] != STANDARD["epsilon"]:
+        case |= {name: normalised(case[name], reading) for name in "qk"}
+        l2norm = False
+    if case["g"] is None:
+        case["g"] = np.zeros(case["beta"].shape, np.float32)
+    elif (reading["gate"], reading["gate_factor"]) != ("log", 1):
+        log_gate = _LOG_GATES[reading["gate"]](case["g"].astype(np.float64))
+        case["g"] = log_gate * reading["gate_factor"]
+    if reading["beta_factor"] != 1:
+        case["beta"] = case["beta"].astype(np.float64) * reading["beta_factor"]
+    if inputs.get("state_indices") is not None:
+        slots = np.where(is_padding(inputs, reading), 0, inputs["state_indices"])
+        case["initial_state"] = case["initial_state"][slots]
+    case["initial_state"] = turned(case["initial_state"], reading)
+    scale = scale_of(inputs, reading)
+    return case | {FLAG: l2norm, "scale": None if scale == case["k"].shape[-1] ** -0.5 else scale}
+
+
+def in_kernel_form(inputs: Arrays, reading: Reading, out: Array, state: Array) -> Arrays:
+    """The results of `in_standard_form`'s case, as the kernel should give them."""
+    state = turned(state, reading)
+    if inputs.get("state_indices") is not None:
+        out, used = without_padding(inputs, reading, out), ~is_padding(inputs, reading)
+        pool = inputs["initial_state"].astype(state.dtype)
+        pool[inputs["state_indices"][used]] = state[used]
+        state = pool
+    return {"out": out} | ({"final_state": state} if inputs.get("output_final_state", True) else {})

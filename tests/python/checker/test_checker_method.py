@@ -1,0 +1,183 @@
+"""The checker's method: what its suite covers, what a pass proves, and how a trigger is found."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import lastbit as lb
+from lastbit import cases
+from lastbit.checker import replay
+from lastbit.checker._ops import op_for
+from zoo import gdn, rope, tables
+
+QUIET = {"save_to": False, "progress": False}
+SMALL = {"sizes": 16, "dtypes": "float32", "arrays": "numpy", "quick": True} | QUIET
+QWEN = {
+    "text_config": {
+        "dtype": "bfloat16",
+        "head_dim": 32,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+}
+
+
+def rule_with(change):
+    def kernel(q, k, v, g, beta, cu_seqlens=None, **options):
+        inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens}
+        return lb.recurrent_gated_delta_rule(**inputs | options | change(**inputs))
+
+    return kernel
+
+
+def only_finding(verdict):
+    (finding,) = verdict.findings
+    return finding
+
+
+@pytest.mark.parametrize("regime", ["prefill", "decode"])
+def test_every_hard_value_meets_every_real_size(regime):
+    op = op_for("gated_delta_rule", {})
+    suite = [op.space.full(settings) for settings in op.crossings]
+    suite = [s for s in suite if (s["tokens"] == 1) == (regime == "decode")]
+    values = [
+        (choice.name, level.value)
+        for choice in op.space.choices.values()
+        for level in choice.levels[1:]
+        if choice.hard and level.crossed
+    ]
+    shapes = [("heads", 128), ("rows", 64), ("packing", "ragged"), ("state", "padded-pool")]
+    shapes += [("tokens", 8192), ("tokens", 65)] * (regime == "prefill")
+    assert len(values) >= 15
+    for pair in itertools.product(values, shapes):
+        assert any(dict(pair).items() <= settings.items() for settings in suite), pair
+    assert any(s["packing"] != "none" and s["rows"] == 64 for s in suite)
+
+
+def test_a_pass_says_what_it_covered():
+    verdict = lb.check("rope", lb.rope, sizes=16, arrays="numpy", dtypes="float32", **QUIET)
+    assert verdict.coverage.largest == {"tokens": 8192, "heads": 128, "rows": 64}
+    assert verdict.coverage.bias["float32"] < 1e-4
+    assert "Covered: up to 8192 tokens" in str(verdict)
+
+
+@pytest.mark.parametrize("gate", [-1e9, -1e30])
+def test_zeros_never_pass_a_case_that_chunked_algorithms_lose(gate):
+    inputs = cases.gated_delta_rule(tokens=64, key_size=32)
+    inputs["g"][0, 0] = gate
+    case = cases.Case("gated_delta_rule", "", inputs)
+
+    def zeros(*arrays, **options):
+        out, state = lb.recurrent_gated_delta_rule(*arrays, **options)
+        return 0 * out, state
+
+    verdict = replay(case, zeros, arrays="numpy")
+    assert verdict.exit_code == 3
+    assert "prove nothing" in verdict.notes[0]
+    replay(case, lb.recurrent_gated_delta_rule, arrays="numpy").assert_ok()
+
+
+def test_a_kernel_is_held_to_its_own_class_unless_another_is_asked_for():
+    def sloppy_at_zero(g, v, **_):
+        return {} if g is None or g.any() else {"v": v.astype(np.float16).astype(v.dtype)}
+
+    verdict = lb.check("gated_delta_rule", rule_with(sloppy_at_zero), **SMALL)
+    assert "only when g is exactly 0" in only_finding(verdict).evidence
+    assert (
+        replay(verdict.findings[0].case, rule_with(sloppy_at_zero), arrays="numpy").exit_code == 1
+    )
+    lb.check(
+        "gated_delta_rule", rule_with(sloppy_at_zero), precision="float16", **SMALL
+    ).assert_ok()
+
+
+def test_an_edge_off_the_ladder_is_bisected():
+    def fn(q, k, cos, sin):
+        q_out, k_out = lb.rope(q, k, cos, sin)
+        q_out[:, :, 1500:] = 0.5
+        return q_out, k_out
+
+    finding = only_finding(lb.check("rope", fn, **SMALL))
+    assert "right up to 1500 tokens, wrong from 1501" in finding.evidence
+    assert finding.case.inputs["q"].shape[:3] == (1, 1, 1501)
+
+
+def test_a_fault_that_needs_two_properties_is_blamed_on_both_and_on_no_other():
+    def many_heads_at_zero(g, v, **_):
+        return {"v": v[..., ::-1]} if g is not None and not g.any() and g.shape[2] > 100 else {}
+
+    options = SMALL | {"quick": False, "sizes": 8}
+    finding = only_finding(lb.check("gated_delta_rule", rule_with(many_heads_at_zero), **options))
+    assert "only when g is exactly 0; right up to 100 heads, wrong from 101." in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("change", "convention"),
+    [
+        (lambda g, **_: {"g": 0.37 * g}, {"gate_factor": 0.37}),
+        (lambda beta, **_: {"beta": np.float32(0.9998) * beta}, {"beta_factor": 0.9998}),
+    ],
+)
+def test_a_fitted_number_is_quoted_and_can_be_declared(change, convention):
+    verdict = lb.check("gated_delta_rule", rule_with(change), **SMALL)
+    assert f"declare conventions={convention}" in only_finding(verdict).evidence
+    lb.check(
+        "gated_delta_rule", rule_with(change), conventions=verdict.conventions, **SMALL
+    ).assert_ok()
+
+
+def test_an_epsilon_is_fitted():
+    fn = gdn.kernel(norm=lambda x: x / (x.norm(dim=-1, keepdim=True) + 3e-7))
+    verdict = lb.check("gated_delta_rule", fn, **SMALL | {"arrays": "torch", "lacks": "gradients"})
+    assert (only_finding(verdict).name, verdict.conventions["epsilon"]) == ("epsilon", "sum 3e-7")
+
+
+def test_a_table_entry_is_named_with_its_frequency():
+    fn = tables.kernel(rates=lambda x: x * (1 - 0.5 * (torch.arange(len(x)) == 30)))
+    evidence = lb.check("rope_tables", fn, sizes=64, quick=True, **QUIET).findings[0].evidence
+    assert "entries 30, 62 turn at other frequencies" in evidence
+    assert f"has {0.5 * 1e4 ** (-30 / 32):.3g}"[:-5] in evidence
+
+
+def test_a_yarn_variant_that_is_lacking_is_quoted():
+    verdict = lb.check("rope_tables", tables.kernel("always truncates"), quick=True, **QUIET)
+    assert "declare lacks=['yarn_truncate']" in only_finding(verdict).evidence
+
+
+def test_a_budget_finds_what_the_suite_does_not_reach():
+    def fn(q, k, cos, sin):
+        return lb.rope(q, k, cos, -sin if 5 <= q.shape[2] <= 14 else sin)
+
+    assert lb.check("rope", fn, **SMALL).ok
+    assert "tokens" in only_finding(lb.check("rope", fn, budget=600, **SMALL)).evidence
+    assert lb.check("rope", lb.rope, budget=0.5, **SMALL).ok
+
+
+@pytest.mark.parametrize(
+    ("op", "fn", "sizes", "heads"),
+    [("rope", rope.eager, (32, 8), (6, 2)), ("gated_delta_rule", gdn.plain, (16, 8), (4, 2))],
+)
+def test_like_takes_a_models_shapes(op, fn, sizes, heads):
+    verdict = lb.check(op, fn, like=QWEN, quick=True, **QUIET)
+    verdict.assert_ok()
+    found = [verdict.contract[name] for name in ("dtypes", "sizes", "heads")]
+    assert found == [("bfloat16",), (sizes,), heads]
+
+
+def test_the_callers_torch_settings_leave_the_bounds_alone():
+    op = op_for("gated_delta_rule", {"sizes": 8, "seed": 9})
+    trial = op.case({"backward": "yes", "tokens": 5, "state": "none"})
+    usual = op.baselines(trial, "float32")[0]()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"):
+            lb.assert_bit_equal(op.baselines(trial, "float32")[0]()["grad_k"], usual["grad_k"])
+    finally:
+        torch.set_default_dtype(torch.float32)
