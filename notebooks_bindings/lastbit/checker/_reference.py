@@ -192,8 +192,15 @@ class Reference:
         scale = self.norms(name, x)
         if not self.op.baselines(self.trial, self.trial.dtype):  # its bounds are absolute
             return np.ones_like(scale)
-        if name.startswith(GRADIENT):  # a small stretch of it is a difference of large terms
-            scale = np.maximum(scale, scale.mean(3, keepdims=True))
+        if name.startswith(GRADIENT):
+            # A small tile of a gradient is a difference of large terms. One with a single number
+            # for each token can even be 0 throughout, and its terms are as large as its peers'.
+            peers = [scale]
+            if "-" not in self.op.axes_of(name, self.trial.inputs):
+                alike = [n for n, y in self.truth.items() if y.shape == x.shape]
+                peers += [self.norms(n, self.truth[n]) for n in alike if n.startswith(GRADIENT)]
+            for norms in peers:
+                scale = np.maximum(scale, norms.mean((1, 2, 3), keepdims=True))
         return scale
 
     def _relative_errors(self, name: str, precision: str) -> Iterator[Array]:
@@ -212,6 +219,8 @@ class Reference:
 
     def _relative(self, name: str, x: Array) -> Array:
         scale = self._scales[name]
+        if name.startswith(GRADIENT):  # autograd adds up parts that are each rounded so
+            x = x.astype(numpy_dtype(self.op.result_dtype(self.trial, name)))
         return np.where(scale > 0, self.norms(name, x, self.truth[name]) / scale, 0)
 
     def _growing_bounds(self, name: str, precision: str) -> Iterator[Array]:
