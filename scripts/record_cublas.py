@@ -2,7 +2,7 @@
 
     python scripts/record_cublas.py [--out ROOT]
 
-It writes src/gdn/cublas_tables.hpp, in about a minute. kernels/arith/products.hpp explains the
+It writes src/gdn/cublas_tables.hpp, in a minute or two. kernels/arith/products.hpp explains the
 two things that are recorded: how a lone matrix is split, and which batches keep a -0.
 """
 
@@ -97,13 +97,12 @@ def kernel_names(launch: Callable[[], object]) -> Iterator[bytes]:
 def keeping_ranges(product: Product) -> list[tuple[int, int]]:
     """The batch sizes that go to a CUTLASS kernel. Of cuBLAS's kernels, only those keep a -0."""
     torch.cuda.set_stream(torch.cuda.Stream())
-    a, b = product.operands(2)
+    torch.cuda.empty_cache()
+    a, b = product.operands(LARGEST_BATCH)
     c = a @ b  # cuBLAS sets itself up outside the capture
 
     def keeps(count: int) -> bool:
-        # Nothing runs, so every matrix may be the first one.
-        left, right, out = (x[:1].expand(count, -1, -1) for x in (a, b, c))
-        (name,) = kernel_names(lambda: torch.bmm(left, right, out=out))
+        (name,) = kernel_names(lambda: torch.bmm(a[:count], b[:count], out=c[:count]))
         return b"cutlass" in name
 
     # A range ends where a wave of blocks fills the GPU's 12 x 11 multiprocessors.
@@ -167,7 +166,7 @@ def main() -> None:
     of_depth_64 = [Product(layout, rows, cols, CHUNK) for layout, rows, cols in squares]
     # Only the state's update can pass a -0 on, and no profile stores both its operands by rows.
     updates = [product for product in of_depth_64 if product.layout != "rows_rows"]
-    with multiprocessing.Pool(6) as pool:
+    with multiprocessing.Pool(2) as pool:  # each needs up to 26 GB of the GPU
         ranges = dict(zip(updates, pool.map(keeping_ranges, updates, 1), strict=True))
     splits = {product: lone_split(product) for product in of_64_rows + of_depth_64}
     (root / "src/gdn/cublas_tables.hpp").write_text(header(splits, ranges))

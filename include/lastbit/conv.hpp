@@ -16,10 +16,19 @@ struct ConvInputs {
   View x{};       ///< [B, C, T]
   View weight{};  ///< [C, W]; the convolution runs in this dtype
   View bias{};    ///< optional, [C], in the weight's dtype
-  /// Optional, [B, C, L] with W - 1 <= L <= max_conv_width: the inputs before x, oldest first.
-  /// Zeros stand in without it.
+  /// Optional, [N, C, L] for N sequences, with W - 1 <= L <= max_conv_width: the inputs before x,
+  /// oldest first. Zeros stand in without it.
   View state{};
   bool silu = true;
+  /// Optional integers rising from 0 to T, with B = 1. Each sequence gets the bits that it would
+  /// get alone. Bad offsets are a ValueError on the CPU; on the GPU they put NaN in `out`.
+  View cu_seqlens{};
+  /// Optional, N distinct integers: each sequence's slot in a pool [slots, C, L], which must be
+  /// both the old and the new state. A negative index or `padding_slot` is padding: no slot is
+  /// touched and its output is zero. One past the pool is a ValueError on the CPU; on the GPU its
+  /// output is NaN.
+  View state_indices{};
+  std::int64_t padding_slot = -1;
 };
 
 struct ConvOutputs {
@@ -27,7 +36,7 @@ struct ConvOutputs {
   View state{};  ///< optional: the last L inputs, x included; may be the input state itself
 };
 
-/// What `causal_conv1d` would return for valid inputs. With a bias eager's bits are not promised.
+/// What `causal_conv1d` would return for valid inputs.
 [[nodiscard]] Parity conv_parity(const ConvInputs& inputs);
 
 Parity causal_conv1d(const ConvInputs& inputs, const ConvOutputs& outputs,

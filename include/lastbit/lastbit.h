@@ -158,6 +158,11 @@ typedef struct lastbit_rope_tables_args {
 lastbit_status lastbit_rope_tables(const lastbit_rope_tables_args* args,
                                    const lastbit_options* options);
 
+/* RoPE with no table stored. The tables of `args`, and the outputs of `angles`, are null. */
+lastbit_status lastbit_rope_positions(const lastbit_rope_args* args,
+                                      const lastbit_rope_tables_args* angles,
+                                      const lastbit_options* options);
+
 /* The gated delta rule (gdn.hpp) */
 
 enum { LASTBIT_RULE_AS_HF = 0, LASTBIT_RULE_CHUNKED = 1, LASTBIT_RULE_RECURRENT = 2 };
@@ -234,17 +239,81 @@ lastbit_status lastbit_tri_inverse(const lastbit_tri_inverse_args* args,
 
 typedef struct lastbit_conv_args {
   size_t size;
-  const lastbit_array* x;         /* [B, C, T] */
-  const lastbit_array* weight;    /* [C, W] */
-  const lastbit_array* bias;      /* optional, [C] */
-  const lastbit_array* state;     /* optional, [B, C, L]: the inputs before x */
-  const lastbit_array* out;       /* [B, C, T] */
-  const lastbit_array* state_out; /* optional, and not for the oracle; may be state itself */
-  int32_t* parity;                /* optional: receives 1 if eager's bits are promised */
-  int64_t no_silu;                /* a flag */
+  const lastbit_array* x;             /* [B, C, T] */
+  const lastbit_array* weight;        /* [C, W] */
+  const lastbit_array* bias;          /* optional, [C] */
+  const lastbit_array* state;         /* optional, [B, C, L]: the inputs before x */
+  const lastbit_array* out;           /* [B, C, T] */
+  const lastbit_array* state_out;     /* optional, and not for the oracle; may be state itself */
+  int32_t* parity;                    /* optional: receives 1 if eager's bits are promised */
+  int64_t no_silu;                    /* a flag */
+  const lastbit_array* cu_seqlens;    /* optional; the states then have a row for each sequence */
+  const lastbit_array* state_indices; /* optional: slots in a pool, which is state and state_out */
+  const int64_t* padding_slot; /* optional: an index that marks padding, as negative ones do */
 } lastbit_conv_args;
 
 lastbit_status lastbit_causal_conv1d(const lastbit_conv_args* args, const lastbit_options* options);
+
+/* The gates (gates.hpp) */
+
+enum { LASTBIT_SOFTPLUS_LOG1P = 0, LASTBIT_SOFTPLUS_LOG = 1 };
+
+typedef struct lastbit_gates_args {
+  size_t size;
+  const lastbit_array* a;        /* b's shape, or that with a last axis of K channels */
+  const lastbit_array* b;        /* [B, T, H], [T, H] or [H] */
+  const lastbit_array* a_log;    /* [H] */
+  const lastbit_array* dt_bias;  /* [H], or [H K] */
+  const lastbit_array* g_out;    /* a's shape, in FP32 */
+  const lastbit_array* beta_out; /* b's shape and dtype */
+  int32_t* parity;               /* optional: receives 1 if eager's bits are promised */
+  double lower_bound;            /* unless 0, g is this times a sigmoid */
+  double beta_scale;             /* 0 stands for 1 */
+  int64_t softplus;              /* LASTBIT_SOFTPLUS_ */
+} lastbit_gates_args;
+
+lastbit_status lastbit_gdn_gates(const lastbit_gates_args* args, const lastbit_options* options);
+
+/* The RMS norms (norm.hpp) */
+
+enum { LASTBIT_ACTIVATION_SILU = 0, LASTBIT_ACTIVATION_SIGMOID = 1 };
+
+typedef struct lastbit_gated_norm_args {
+  size_t size;
+  const lastbit_array* x;
+  const lastbit_array* gate;
+  const lastbit_array* weight;
+  const lastbit_array* out; /* may be x itself */
+  const double* eps;        /* optional: 1e-6 without it */
+  int32_t* parity;          /* optional: receives 1 if eager's bits are promised */
+  int32_t activation;       /* LASTBIT_ACTIVATION_ */
+  int32_t wide;             /* a flag: only the result is rounded */
+  int64_t profile;          /* LASTBIT_PROFILE_ */
+} lastbit_gated_norm_args;
+
+lastbit_status lastbit_gated_rms_norm(const lastbit_gated_norm_args* args,
+                                      const lastbit_options* options);
+
+typedef struct lastbit_norm_rope_args {
+  size_t size;
+  const lastbit_array* q;
+  const lastbit_array* k; /* optional, with k_weight and k_out */
+  const lastbit_array* q_weight;
+  const lastbit_array* k_weight;
+  const lastbit_array* cos;
+  const lastbit_array* sin;
+  const lastbit_array* q_out; /* may be q itself */
+  const lastbit_array* k_out;
+  const double* eps;     /* optional: 1e-6 without it */
+  int32_t* parity;       /* optional: receives 1 if eager's bits are promised */
+  int32_t unsqueeze_dim; /* the head axis: 1 for [B, H, S, D], 2 for [B, S, H, D] */
+  int32_t plain_weight;  /* a flag: the factor is the weight, not 1 + the weight */
+  int32_t step;          /* a flag: the norm is rounded before the weight too */
+  int32_t profile;       /* LASTBIT_PROFILE_ */
+} lastbit_norm_rope_args;
+
+lastbit_status lastbit_norm_rope(const lastbit_norm_rope_args* args,
+                                 const lastbit_options* options);
 
 /* Comparing (compare.hpp) */
 

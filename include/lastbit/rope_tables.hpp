@@ -97,7 +97,29 @@ double rope_frequencies(const RopeConfig& config, const View& inv_freq);
 void rope_tables(const RopeConfig& config, const RopeAngles& angles, const RopeTables& tables,
                  TableForm form = TableForm::half, const Context& context = {});
 
+/// `RopeInputs` with angles where the tables were.
+struct RopeAngleInputs {
+  View q{};
+  View k{};
+  RopeAngles angles{};
+  int unsqueeze_dim = 1;
+};
+
+/// `rope` of `rope_tables`, with no table stored. The outputs have their inputs' dtypes. As in HF,
+/// cos and sin are rounded to those under `step` or `round_tables`, and are otherwise FP32. Each
+/// pair takes its own angle, unless the recipe's table is `doubled`.
+void rope_positions(const RopeConfig& config, const RopeAngleInputs& inputs,
+                    const RopeOutputs& outputs, const RopeRecipe& recipe = {},
+                    const Context& context = {});
+
+/// As `rope_backward` is to `rope`.
+void rope_positions_backward(const RopeConfig& config, const RopeAngleInputs& grads,
+                             const RopeOutputs& outputs, const RopeRecipe& recipe = {},
+                             const Context& context = {});
+
 namespace oracle {
+
+using lastbit::RopeAngleInputs;
 
 // Even at 53 bits, frequencies and angles are carried in two doubles, so that a long position
 // costs no accuracy.
@@ -109,14 +131,6 @@ double rope_frequencies(const RopeConfig& config, const View& inv_freq,
 void rope_tables(const RopeConfig& config, const RopeAngles& angles, const RopeTables& tables,
                  TableForm form = TableForm::half, const Request<RopeTables>& request = {},
                  const Context& context = {});
-
-/// `RopeInputs` with angles where the tables were.
-struct RopeAngleInputs {
-  View q{};
-  View k{};
-  RopeAngles angles{};
-  int unsqueeze_dim = 1;
-};
 
 /// Rotates, and scales by A, with no table rounded on the way. Of the recipe it takes the pairing,
 /// the slice, `negate_sin`, and whether the table is `doubled`.

@@ -23,19 +23,29 @@ LASTBIT_HD float load_as_float(const View& view, Index offset) {
   return load(view, offset);
 }
 
-LASTBIT_HD void fill_table_pair(const TablesJob& job, Index row, Index pair) {
-  const TablesProblem& problem = job.problem;
-  const AngleProblem& angles = problem.angles;
-  const Index b = row / problem.tokens();
-  const Index t = row % problem.tokens();
+struct CosSin {
+  float cos;
+  float sin;
+};
+
+/// A pair's entries for token t of row b, in FP32.
+LASTBIT_HD CosSin table_pair(const TablesJob& job, Index b, Index t, Index pair) {
+  const AngleProblem& angles = job.problem.angles;
   const float frequency = angles.inv_freq.given()
                               ? load_as_float(angles.inv_freq, angles.inv_freq.offset(pair))
                               : job.frequencies[pair];
   const float position = load_as_float(angles.positions, angles.position_offset(b, t, pair));
   // HF's product is a matmul of one term, whose sum starts at +0.
   const float angle = fma_rn(frequency, position, 0.0F);
-  const float cos = mul_rn(cuda_cos(angle), job.attention_factor);
-  const float sin = mul_rn(cuda_sin(angle), job.attention_factor);
+  return {mul_rn(cuda_cos(angle), job.attention_factor),
+          mul_rn(cuda_sin(angle), job.attention_factor)};
+}
+
+LASTBIT_HD void fill_table_pair(const TablesJob& job, Index row, Index pair) {
+  const TablesProblem& problem = job.problem;
+  const Index b = row / problem.tokens();
+  const Index t = row % problem.tokens();
+  const auto [cos, sin] = table_pair(job, b, t, pair);
   const auto [first, second] = problem.entries(pair);
   store(problem.cos, problem.cos.offset(b, t, first), cos);
   store(problem.sin, problem.sin.offset(b, t, first), sin);

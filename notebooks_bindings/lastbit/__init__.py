@@ -12,9 +12,12 @@ from ._base.compare import Comparison, Difference, assert_bit_equal, compare
 from ._base.headers import get_include
 from ._base.profiles import ParityWarning, profile_for
 from ._ops.conv.call import causal_conv1d, causal_conv1d_update
+from ._ops.gates.call import gdn_gates
 from ._ops.gdn.backward import chunk_gated_delta_rule_backward
 from ._ops.gdn.call import chunk_gated_delta_rule, gated_delta_rule, recurrent_gated_delta_rule
 from ._ops.inverse.call import tri_inverse
+from ._ops.norm.call import gated_rms_norm, norm_rope
+from ._ops.positions.call import rope_positions
 from ._ops.rope.call import rope, rope_backward
 
 if TYPE_CHECKING:
@@ -50,13 +53,17 @@ __all__ = [
     "chunk_gated_delta_rule_backward",
     "compare",
     "gated_delta_rule",
+    "gated_rms_norm",
+    "gdn_gates",
     "get_include",
+    "norm_rope",
     "oracle",
     "patch",
     "profile_for",
     "recurrent_gated_delta_rule",
     "rope",
     "rope_backward",
+    "rope_positions",
     "rope_tables",
     "simulate",
     "studies",

@@ -12,6 +12,7 @@ carry no autograd graph, come back on the device that the inputs were on. Unless
 
 from ._ops.conv.oracle import causal_conv1d
 from ._ops.evaluation import Estimate
+from ._ops.gates.oracle import gdn_gates
 from ._ops.gdn.oracle import (
     GdnGradients,
     gated_delta_rule,
@@ -19,6 +20,7 @@ from ._ops.gdn.oracle import (
     gated_delta_rule_stages,
 )
 from ._ops.inverse.oracle import condition_number, tri_inverse, tri_solve
+from ._ops.norm.oracle import gated_rms_norm, norm_rope
 from ._ops.rope.oracle import rope, rope_backward
 from ._ops.tables.oracle import rope_exact_angles, rope_frequencies, rope_tables
 
@@ -30,6 +32,9 @@ __all__ = [
     "gated_delta_rule",
     "gated_delta_rule_backward",
     "gated_delta_rule_stages",
+    "gated_rms_norm",
+    "gdn_gates",
+    "norm_rope",
     "rope",
     "rope_backward",
     "rope_exact_angles",

@@ -8,8 +8,14 @@ namespace {
 ConvInputs conv_inputs_of(Record in) {
   const bool silu = in.has("activation");
   if (silu) choice_of(in["activation"], "activation", name_table("silu", "swish"));
-  return {in.view("x"), in.view("weight"), in.optional_view("bias"), in.optional_view("state"),
-          silu};
+  return {in.view("x"),
+          in.view("weight"),
+          in.optional_view("bias"),
+          in.optional_view("state"),
+          silu,
+          in.optional_view("cu_seqlens"),
+          in.optional_view("state_indices"),
+          in.integer("padding_slot")};
 }
 
 /// The state, if there is one, is updated in place.

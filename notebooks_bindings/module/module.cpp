@@ -11,9 +11,11 @@ namespace lastbit::python {
 // Each is in the file of its name.
 void bind_compare(py::module_& module);
 void bind_conv(py::module_& module);
+void bind_gates(py::module_& module);
 void bind_gdn(py::module_& module);
 void bind_gdn_backward(py::module_& module);
 void bind_inverse(py::module_& module);
+void bind_norm(py::module_& module);
 void bind_rope(py::module_& module);
 void bind_tables(py::module_& module);
 
@@ -63,9 +65,11 @@ PYBIND11_MODULE(_core, module) {
   bind_float_environment(module);
   bind_compare(module);
   bind_conv(module);
+  bind_gates(module);
   bind_gdn(module);
   bind_gdn_backward(module);
   bind_inverse(module);
+  bind_norm(module);
   bind_rope(module);
   bind_tables(module);
   bind_tiles(module);

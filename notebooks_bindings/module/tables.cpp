@@ -102,11 +102,27 @@ py::tuple frequencies_oracle(Record source, Record settings) {
       [&](const Context& context) { oracle::rope_frequencies(config, out, request, context); });
 }
 
+RopeAngleInputs angle_inputs_of(Record in) {
+  return {in.view("q"), in.optional_view("k"), angles_of(in["position_ids"], in["inv_freq"]),
+          static_cast<int>(in.integer("unsqueeze_dim"))};
+}
+
+py::tuple rotation(Record source, Record inputs, Record recipe_fields, bool backward) {
+  const RopeConfig config = config_of(source);
+  const RopeAngleInputs in = angle_inputs_of(inputs);
+  const RopeRecipe recipe = rope_recipe_of(recipe_fields);
+  const Array q = empty_like(inputs["q"], in.q, in.q.dtype);
+  const Array k = in.k.given() ? empty_like(inputs["k"], in.k, in.k.dtype) : Array{};
+  run_on(in.q.device, inputs["q"], {}, [&](const Context& context) {
+    (backward ? rope_positions_backward : rope_positions)(config, in, {q.view, k.view}, recipe,
+                                                          context);
+  });
+  return py::make_tuple(q.object, k.object);
+}
+
 py::tuple rotation_oracle(Record source, Record inputs, Record recipe_fields, Record settings) {
   const RopeConfig config = config_of(source);
-  const oracle::RopeAngleInputs in{inputs.view("q"), inputs.optional_view("k"),
-                                   angles_of(inputs["position_ids"], inputs["inv_freq"]),
-                                   static_cast<int>(inputs.integer("unsqueeze_dim"))};
+  const RopeAngleInputs in = angle_inputs_of(inputs);
   const RopeRecipe recipe = rope_recipe_of(recipe_fields);
   OracleCall results(settings, inputs["q"]);
   RopeOutputs out;
@@ -126,6 +142,7 @@ void bind_tables(py::module_& module) {
   export_choices(module, "layout", names_of(TableForm{}));
   module.def("rope_tables", &tables);
   module.def("rope_frequencies", &frequencies);
+  module.def("rope_positions", &rotation);
   module.def("oracle_rope_tables", &tables_oracle);
   module.def("oracle_rope_frequencies", &frequencies_oracle);
   module.def("oracle_rope_exact_angles", &rotation_oracle);

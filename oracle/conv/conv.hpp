@@ -6,7 +6,7 @@
 
 namespace lastbit::oracle {
 
-void evaluate_conv(const ConvInputs& inputs, const Target& out, int precision,
+void evaluate_conv(const ConvProblem& problem, const Target& out, int precision,
                    const Context& context);
 
 }  // namespace lastbit::oracle

@@ -3,7 +3,7 @@
     python scripts/soak --seconds 120
 
 A call follows from its op, seed and number alone, and each miss prints the command that repeats it.
-Only lastbit's public functions are called, so the script runs against any release.
+The script runs against any release, on the ops that it has.
 """
 
 import argparse

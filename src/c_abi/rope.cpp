@@ -1,5 +1,4 @@
-#include "lastbit/rope.hpp"
-#include "src/c_abi/common.hpp"
+#include "src/c_abi/rope.hpp"
 
 namespace lastbit::c_abi {
 namespace {
@@ -10,19 +9,8 @@ static_assert(numbered(Pairing::adjacent_to_half, LASTBIT_PAIR_ADJACENT_TO_HALF)
               numbered(Slice::back, LASTBIT_SLICE_BACK) &&
               numbered(GradZeros::keep, LASTBIT_ZEROS_KEEP));
 
-RopeRecipe recipe_of(const lastbit_rope_args& args) {
-  return {.pairing = static_cast<Pairing>(args.pairing),
-          .rounding = static_cast<Rounding>(args.rounding),
-          .table = static_cast<TableLayout>(args.table),
-          .slice = static_cast<Slice>(args.slice),
-          .round_tables = args.round_tables != 0,
-          .negate_sin = args.negate_sin != 0,
-          .backward = static_cast<Rounding>(args.backward_rounding),
-          .grad_zeros = static_cast<GradZeros>(args.grad_zeros)};
-}
-
 void run_rope(const lastbit_rope_args* given, const Settings& settings) {
-  const auto args = read_struct("args", given, LASTBIT_SIZE_THROUGH(lastbit_rope_args, grad_zeros));
+  const auto args = read_rope_args("args", given);
   const RopeInputs in{view_of("q", args.q),
                       view_of("k", args.k),
                       view_of("cos", args.cos),
@@ -39,6 +27,22 @@ void run_rope(const lastbit_rope_args* given, const Settings& settings) {
 }
 
 }  // namespace
+
+lastbit_rope_args read_rope_args(std::string_view name, const lastbit_rope_args* given) {
+  return read_struct(name, given, LASTBIT_SIZE_THROUGH(lastbit_rope_args, grad_zeros));
+}
+
+RopeRecipe recipe_of(const lastbit_rope_args& args) {
+  return {.pairing = static_cast<Pairing>(args.pairing),
+          .rounding = static_cast<Rounding>(args.rounding),
+          .table = static_cast<TableLayout>(args.table),
+          .slice = static_cast<Slice>(args.slice),
+          .round_tables = args.round_tables != 0,
+          .negate_sin = args.negate_sin != 0,
+          .backward = static_cast<Rounding>(args.backward_rounding),
+          .grad_zeros = static_cast<GradZeros>(args.grad_zeros)};
+}
+
 }  // namespace lastbit::c_abi
 
 lastbit_status lastbit_rope(const lastbit_rope_args* args, const lastbit_options* options) {

@@ -1,5 +1,5 @@
 #include "lastbit/rope_tables.hpp"
-#include "src/c_abi/common.hpp"
+#include "src/c_abi/rope.hpp"
 
 namespace lastbit::c_abi {
 namespace {
@@ -38,11 +38,40 @@ RopeConfig config_of(const lastbit_rope_tables_args& args) {
   return config;
 }
 
+lastbit_rope_tables_args read_tables_args(std::string_view name,
+                                          const lastbit_rope_tables_args* given) {
+  return read_struct(name, given, LASTBIT_SIZE_THROUGH(lastbit_rope_tables_args, high_freq_factor));
+}
+
+RopeAngles angles_of(const lastbit_rope_tables_args& args) {
+  return {view_of("positions", args.positions), view_of("inv_freq", args.inv_freq)};
+}
+
+void run_positions(const lastbit_rope_args* given, const lastbit_rope_tables_args* given_angles,
+                   const Settings& settings) {
+  const auto args = read_rope_args("args", given);
+  const auto angles = read_tables_args("angles", given_angles);
+  for (const lastbit_array* table :
+       {args.cos, args.sin, args.positions, angles.cos_out, angles.sin_out}) {
+    if (table != nullptr) fail("args: got tables or their rows, wanted only the angles' positions");
+  }
+  const RopeConfig config = config_of(angles);
+  const RopeAngleInputs in{view_of("q", args.q), view_of("k", args.k), angles_of(angles),
+                           args.unsqueeze_dim};
+  const RopeOutputs out{view_of("q_out", args.q_out), view_of("k_out", args.k_out)};
+  if (!settings.oracle()) {
+    const auto run = args.backward != 0 ? rope_positions_backward : rope_positions;
+    return run(config, in, out, recipe_of(args), settings.context);
+  }
+  if (args.backward != 0) fail("backward: got 1, wanted 0 for the oracle of RoPE from positions");
+  oracle::rope_exact_angles(config, in, out, recipe_of(args), {settings.precision},
+                            settings.context);
+}
+
 void run_tables(const lastbit_rope_tables_args* given, const Settings& settings) {
-  const auto args =
-      read_struct("args", given, LASTBIT_SIZE_THROUGH(lastbit_rope_tables_args, high_freq_factor));
+  const auto args = read_tables_args("args", given);
   const RopeConfig config = config_of(args);
-  const RopeAngles angles{view_of("positions", args.positions), view_of("inv_freq", args.inv_freq)};
+  const RopeAngles angles = angles_of(args);
   const RopeTables out{view_of("cos_out", args.cos_out), view_of("sin_out", args.sin_out)};
   const auto form = static_cast<TableForm>(args.form);
   if (!settings.oracle()) return rope_tables(config, angles, out, form, settings.context);
@@ -55,4 +84,10 @@ void run_tables(const lastbit_rope_tables_args* given, const Settings& settings)
 lastbit_status lastbit_rope_tables(const lastbit_rope_tables_args* args,
                                    const lastbit_options* options) {
   return lastbit::c_abi::guarded(lastbit::c_abi::run_tables, options, args);
+}
+
+lastbit_status lastbit_rope_positions(const lastbit_rope_args* args,
+                                      const lastbit_rope_tables_args* angles,
+                                      const lastbit_options* options) {
+  return lastbit::c_abi::guarded(lastbit::c_abi::run_positions, options, args, angles);
 }

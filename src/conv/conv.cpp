@@ -4,26 +4,50 @@
 #include "kernels/cuda/conv/conv.hpp"
 #include "src/common/call.hpp"
 #include "src/common/on_gpu.hpp"
+#include "src/common/sequences.hpp"
 #include "src/conv/arguments.hpp"
 
 namespace lastbit {
+namespace {
+
+/// torch's own kernel starts each sum from the bias. cuDNN, which gets wide FP16 calls, does not.
+bool adds_bias_last(const ConvInputs& in) {
+  return in.bias.given() && in.weight.dtype == DType::float16 && in.x.shape[1] >= 32;
+}
+
+void protect_outputs(Call& call, const ConvProblem& problem) {
+  call.protect(problem.out.out);
+  if (!problem.in.state_indices.given()) {
+    call.protect_update(problem.in.state, problem.out.state);
+    return;
+  }
+  for (Index n = 0; n < problem.sequences; ++n) {
+    protect_slot(call, problem.out.state, problem.sequence(n).slot);
+  }
+}
+
+}  // namespace
 
 Parity conv_parity(const ConvInputs& inputs) {
-  if (inputs.bias.given()) {
-    return {"for shapes that it gives to cuDNN, eager adds a bias last, not first"};
+  const View& x = inputs.x;
+  if (x.shape[1] == 1) return {"eager gives a convolution of one channel to cuDNN"};
+  // The strides of a single token can make torch take it for an image with its channels last.
+  const bool like_an_image = x.shape[2] == 1 && x.strides[2] > 1 && !inputs.state.given();
+  const bool huge = x.size() >= Index{1} << 30;
+  if (inputs.bias.given() && !adds_bias_last(inputs) && (like_an_image || huge)) {
+    return {"eager may give this shape to cuDNN, which adds a bias last"};
   }
-  if (inputs.x.shape[1] == 1) return {"eager gives a convolution of one channel to cuDNN"};
-  return {device_gap(inputs.x.device)};
+  return {device_gap(x.device)};
 }
 
 Parity causal_conv1d(const ConvInputs& inputs, const ConvOutputs& outputs, const Context& context) {
   Call call(context);
-  const ConvProblem problem = conv_problem(inputs, outputs, Floats::up_to_32);
+  ConvProblem problem = conv_problem(inputs, outputs, Floats::up_to_32);
   require_dtype({"out", outputs.out}, inputs.x.dtype, "x's dtype");
+  problem.bias_last = adds_bias_last(inputs);
   const Parity parity = conv_parity(inputs);
-  call.protect(outputs.out);
-  call.protect_update(inputs.state, outputs.state);
   if (inputs.x.device == cpu_device) {
+    protect_outputs(call, problem);
     cpu::causal_conv1d(problem, context);
   } else {
     on_gpu([&](auto) { cuda::causal_conv1d(problem, context); });

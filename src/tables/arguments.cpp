@@ -5,6 +5,8 @@
 #include <limits>
 #include "lastbit/float_environment.hpp"
 
+#include "src/rope/arguments.hpp"
+
 namespace lastbit {
 namespace {
 
@@ -172,6 +174,34 @@ TablesProblem tables_problem(const RopeConfig& config, const RopeAngles& angles,
   require_disjoint({cos, sin}, {positions, {"inv_freq", angles.inv_freq}});
   if (tokens.size() == 2) return {problem, tables.cos, tables.sin, form};
   return {problem, with_axis(tables.cos, 0), with_axis(tables.sin, 0), form};
+}
+
+RopeProblem rotation_problem(const RopeConfig& config, const RopeAngleInputs& in,
+                             const RopeOutputs& out, RopeRecipe recipe, bool backward,
+                             Floats floats) {
+  require_well_formed({{"q", in.q}, {"k", in.k}});
+  require_one_device({{"q", in.q}, {"position_ids", in.angles.positions}});
+  // RoPE's own checks get a table of one row, which every token picks.
+  static constexpr std::int64_t zero = 0;
+  const Index pairs = pair_count(config);
+  for (const auto& [name, x] : Arguments{{"q", in.q}, {"k", in.k}}) {
+    if (x.ndim > 0 && x.shape[x.ndim - 1] < 2 * pairs) {
+      fail(name, ": got shape ", shape_of(x), ", wanted a head size of at least ", 2 * pairs,
+           " (the config's rotary width)");
+    }
+  }
+  View table = View::contiguous(&zero, DType::float32, {1, pairs}, in.q.device);
+  table.strides = {};
+  View rows = View::contiguous(&zero, DType::int64, {}, in.q.device);
+  for (const Index size : token_shape(config, in.angles.positions).sizes) {
+    rows.shape[rows.ndim++] = size;
+  }
+  if (recipe.table == TableLayout::lane) recipe.table = TableLayout::pair;
+  const RopeInputs blank{in.q, in.k, table, table, rows, in.unsqueeze_dim};
+  const RopeProblem problem = rope_problem(blank, out, recipe, backward, floats);
+  require_disjoint({{"q's output", out.q}, {"k's output", out.k}},
+                   {{"position_ids", in.angles.positions}, {"inv_freq", in.angles.inv_freq}});
+  return problem;
 }
 
 }  // namespace lastbit

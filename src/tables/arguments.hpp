@@ -19,4 +19,10 @@ Shape token_shape(const RopeConfig& config, const View& positions);
 TablesProblem tables_problem(const RopeConfig& config, const RopeAngles& angles,
                              const RopeTables& tables, TableForm form, Floats floats);
 
+/// The problem of turning q and k by the config's angles. Its tables only give the number of pairs,
+/// and must not be read.
+RopeProblem rotation_problem(const RopeConfig& config, const RopeAngleInputs& inputs,
+                             const RopeOutputs& outputs, RopeRecipe recipe, bool backward,
+                             Floats floats);
+
 }  // namespace lastbit

@@ -2,7 +2,6 @@
 
 #include "oracle/tables/tables.hpp"
 #include "src/common/oracle_checks.hpp"
-#include "src/rope/arguments.hpp"
 #include "src/tables/arguments.hpp"
 
 namespace lastbit::oracle {
@@ -20,25 +19,6 @@ void check_angles(const RopeAngles& angles) {
       fail("position_ids: got ", position, ", wanted at most 2^53 in size");
     }
   }
-}
-
-/// Inputs that RoPE's own checks can fit to q and k: a table of one row, which every token picks.
-RopeInputs with_blank_tables(const RopeConfig& config, const RopeAngleInputs& in) {
-  static constexpr std::int64_t zero = 0;
-  const Index pairs = pair_count(config);
-  for (const auto& [name, x] : Arguments{{"q", in.q}, {"k", in.k}}) {
-    if (x.ndim > 0 && x.shape[x.ndim - 1] < 2 * pairs) {
-      fail(name, ": got shape ", shape_of(x), ", wanted a head size of at least ", 2 * pairs,
-           " (the config's rotary width)");
-    }
-  }
-  View table = View::contiguous(&zero, DType::float64, {1, pairs});
-  table.strides = {};
-  View rows = View::contiguous(&zero, DType::int64, {});
-  for (const Index size : token_shape(config, in.angles.positions).sizes) {
-    rows.shape[rows.ndim++] = size;
-  }
-  return {in.q, in.k, table, table, rows, in.unsqueeze_dim};
 }
 
 }  // namespace
@@ -76,13 +56,9 @@ void rope_exact_angles(const RopeConfig& config, const RopeAngleInputs& in, cons
   check_precision(request.precision);
   const AngleProblem angles = angle_problem(config, in.angles);
   check_angles(in.angles);
-  require_well_formed({{"q", in.q}, {"k", in.k}});
   require_cpu({{"q", in.q}});
-  const RopeInputs blank = with_blank_tables(config, in);
-  RopeRecipe by_pair = recipe;
-  if (recipe.table == TableLayout::lane) by_pair.table = TableLayout::pair;
   const auto problem_for = [&](const RopeOutputs& outputs) {
-    return rope_problem(blank, outputs, by_pair, false, Floats::up_to_64);
+    return rotation_problem(config, in, outputs, recipe, false, Floats::up_to_64);
   };
   RopeProblem problem = problem_for(out);
 
@@ -90,7 +66,6 @@ void rope_exact_angles(const RopeConfig& config, const RopeAngleInputs& in, cons
   const Argument inv_freq{"inv_freq", in.angles.inv_freq};
   const Argument q_out{"q's output", out.q};
   const Argument k_out{"k's output", out.k};
-  require_disjoint({q_out, k_out}, {positions, inv_freq});
   const Arguments others{{"q", in.q}, {"k", in.k}, positions, inv_freq, q_out, k_out};
   // An estimate gets its axes in the problem's order by standing in for its output.
   std::array<View, 2> errors;

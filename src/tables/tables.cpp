@@ -1,6 +1,8 @@
 #include "lastbit/rope_tables.hpp"
 
+#include "kernels/cpu/tables/positions.hpp"
 #include "kernels/cpu/tables/tables.hpp"
+#include "kernels/cuda/tables/positions.hpp"
 #include "kernels/cuda/tables/tables.hpp"
 #include "src/common/call.hpp"
 #include "src/common/on_gpu.hpp"
@@ -19,6 +21,20 @@ void prepare(const RopeConfig& config, arith::TablesJob& job) {
     job.frequencies[i] = arith::load_as_float(inv_freq, inv_freq.offset(i));
   }
   inv_freq = {};
+}
+
+void rotate(const RopeConfig& config, const RopeAngleInputs& in, const RopeOutputs& out,
+            const RopeRecipe& recipe, bool backward, const Context& context) {
+  Call call(context);
+  arith::PositionsJob job;
+  job.tables.problem.angles = angle_problem(config, in.angles);
+  job.rope = rotation_problem(config, in, out, recipe, backward, Floats::up_to_32);
+  require_dtype({"q's output", out.q}, in.q.dtype, "q's dtype");
+  require_dtype({"k's output", out.k}, in.k.dtype, "k's dtype");
+  prepare(config, job.tables);
+  for (const auto& [x, y] : job.rope.operands) call.protect_update(x, y);
+  if (in.q.device == cpu_device) return cpu::rope_positions(job, context);
+  on_gpu([&](auto) { cuda::rope_positions(job, context); });
 }
 
 }  // namespace
@@ -43,6 +59,17 @@ void rope_tables(const RopeConfig& config, const RopeAngles& angles, const RopeT
   call.protect({tables.cos, tables.sin});
   if (angles.positions.device == cpu_device) return cpu::rope_tables(job, context);
   on_gpu([&](auto) { cuda::rope_tables(job, context); });
+}
+
+void rope_positions(const RopeConfig& config, const RopeAngleInputs& inputs,
+                    const RopeOutputs& outputs, const RopeRecipe& recipe, const Context& context) {
+  rotate(config, inputs, outputs, recipe, false, context);
+}
+
+void rope_positions_backward(const RopeConfig& config, const RopeAngleInputs& grads,
+                             const RopeOutputs& outputs, const RopeRecipe& recipe,
+                             const Context& context) {
+  rotate(config, grads, outputs, recipe, true, context);
 }
 
 }  // namespace lastbit

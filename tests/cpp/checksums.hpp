@@ -6,21 +6,27 @@
 #include <cstdint>
 
 #include "kernels/arith/exp.hpp"
+#include "kernels/arith/log.hpp"
 #include "kernels/arith/rsqrt.hpp"
 #include "kernels/arith/sincos.hpp"
 
 namespace lastbit::test {
 
-inline constexpr std::array function_names{"expf", "rsqrtf", "sinf", "cosf"};
+inline constexpr std::array function_names{"expf", "rsqrtf", "sinf", "cosf", "logf", "log1pf"};
 
 /// The recording takes every 257th input, in ranges of 2^26 inputs.
 inline constexpr std::uint32_t recorded_step = 257;
 inline constexpr int recorded_range_bits = 26;
 
 LASTBIT_HD float model(int function, float x) {
-  if (function == 0) return arith::cuda_exp(x);
-  if (function == 1) return arith::cuda_rsqrt(x);
-  return function == 2 ? arith::cuda_sin(x) : arith::cuda_cos(x);
+  switch (function) {
+    case 0: return arith::cuda_exp(x);
+    case 1: return arith::cuda_rsqrt(x);
+    case 2: return arith::cuda_sin(x);
+    case 3: return arith::cuda_cos(x);
+    case 4: return arith::cuda_log(x);
+    default: return arith::cuda_log1p(x);
+  }
 }
 
 LASTBIT_HD std::uint32_t canonical_bits(float y) {

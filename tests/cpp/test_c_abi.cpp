@@ -280,8 +280,8 @@ TEST_CASE("C ABI: the convolution") {
   const Floats32 bias({3}, 3);
   const std::array state{Floats32({2, 3, 4}, 4), Floats32({2, 3, 4}, 4)};
   const std::array out{Floats32({2, 3, 6}), Floats32({2, 3, 6})};
-  lastbit_conv_args args{sizeof args, &x.c,        &weight.c, &bias.c, &state[0].c,
-                         &out[0].c,   &state[0].c, nullptr,   0};
+  lastbit_conv_args args{sizeof args, &x.c,    &weight.c, &bias.c, &state[0].c, &out[0].c,
+                         &state[0].c, nullptr, 0,         nullptr, nullptr,     nullptr};
   REQUIRE(lastbit_causal_conv1d(&args, nullptr) == LASTBIT_OK);
   causal_conv1d({x.view, weight.view, bias.view, state[1].view}, {out[1].view, state[1].view});
   check_equal(out[0], out[1]);

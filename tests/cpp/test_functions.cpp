@@ -1,4 +1,4 @@
-// The CPU's models of expf, rsqrtf, sinf and cosf, against checksums of CUDA's own from a GPU.
+// The CPU's models of the elementary functions, against checksums of CUDA's own from a GPU.
 #include <doctest/doctest.h>
 
 #include <fstream>
@@ -45,6 +45,11 @@ TEST_CASE("functions: zeros and infinities, which the recording may step over") 
   CHECK(bits_of(cuda_rsqrt(HUGE_VALF)) == 0);
   CHECK(is_negative_zero(cuda_sin(-0.0F)));
   CHECK(cuda_cos(0) == 1);
+  CHECK(cuda_log(-0.0F) == -HUGE_VALF);
+  CHECK(cuda_log(HUGE_VALF) == HUGE_VALF);
+  CHECK(is_negative_zero(cuda_log1p(-0.0F)));
+  CHECK(cuda_log1p(-1) == -HUGE_VALF);
+  CHECK(cuda_log1p(HUGE_VALF) == HUGE_VALF);
   CHECK(is_nan(cuda_sin(HUGE_VALF)));
   CHECK(is_nan(cuda_cos(-HUGE_VALF)));
 }

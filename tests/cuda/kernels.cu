@@ -186,6 +186,62 @@ TEST_CASE("the convolution kernel for adjacent channels") {
   }
 }
 
+TEST_CASE("the gates' kernel") {
+  const Array a = Array::random(DType::bfloat16, {2, 9, 3, 5}, {.seed = 1, .scale = 10});
+  const Array b = Array::random(DType::bfloat16, {2, 9, 3}, {2});
+  const Array a_log = Array::random(DType::float32, {3}, {3});
+  const Array dt_bias = Array::random(DType::float32, {15}, {4});
+  const Array g(DType::float32, {2, 9, 3, 5});
+  const Array beta(DType::bfloat16, {2, 9, 3});
+  Gpu gpu;
+  const GateOutputs outputs{gpu(g), gpu(beta)};
+  gdn_gates({gpu(a), gpu(b), gpu(a_log), gpu(dt_bias)}, outputs, {}, gpu.context());
+  gdn_gates({a, b, a_log, dt_bias}, {g, beta});
+  Gpu::check_equals(outputs.g, g);
+  Gpu::check_equals(outputs.beta, beta);
+}
+
+TEST_CASE("the norms' kernels, and RoPE from positions") {
+  for (const Index size : {128, 256, 37}) {
+    CAPTURE(size);
+    const RopeCase c{.size = size};
+    const Array weight = Array::random(c.dtype, {size}, {5});
+    const Array positions = Array::of<Index>(DType::int64, {1, 5}, {0, 7, 300, 5000, 90000});
+    Gpu gpu;
+    const RopeInputs inputs{gpu(c.q), gpu(c.k), gpu(c.cos), gpu(c.sin)};
+    const RopeOutputs outputs{gpu(c.q_out), gpu(c.k_out)};
+    gated_rms_norm({inputs.q, inputs.q, gpu(weight)}, outputs.q, {}, gpu.context());
+    gated_rms_norm({c.q, c.q, weight}, c.q_out);
+    Gpu::check_equals(outputs.q, c.q_out);
+
+    norm_rope({inputs, gpu(weight), gpu(weight)}, outputs, {}, gpu.context());
+    norm_rope({c.inputs(), weight, weight}, c.outputs());
+    Gpu::check_equals(outputs.q, c.q_out);
+    Gpu::check_equals(outputs.k, c.k_out);
+
+    rope_positions({.width = 16}, {inputs.q, inputs.k, {gpu(positions)}}, outputs, {},
+                   gpu.context());
+    rope_positions({.width = 16}, {c.q, c.k, {positions}}, c.outputs());
+    Gpu::check_equals(outputs.k, c.k_out);
+  }
+}
+
+TEST_CASE("the convolution kernel on packed sequences in a pool") {
+  const Array x = Array::random(DType::bfloat16, {1, 9, 40}, {1});
+  const Array weight = Array::random(DType::bfloat16, {9, 4}, {2});
+  const Array pool = Array::random(DType::bfloat16, {3, 9, 4}, {3});
+  const Array offsets = Array::indices({0, 2, 2, 30, 40});
+  const Array slots = Array::indices({2, 0, -1, 1});
+  const Array y(DType::bfloat16, {1, 9, 40});
+  Gpu gpu;
+  const ConvOutputs outputs{gpu(y), gpu(pool)};
+  causal_conv1d({gpu(x), gpu(weight), {}, outputs.state, true, gpu(offsets), gpu(slots)}, outputs,
+                gpu.context());
+  causal_conv1d({x, weight, {}, pool, true, offsets, slots}, {y, pool});
+  Gpu::check_equals(outputs.out, y);
+  Gpu::check_equals(outputs.state, pool);
+}
+
 TEST_CASE("the convolution kernel") {
   for (const Index tokens : {1, 35}) {
     const Array x = Array::random(DType::bfloat16, {2, 9, tokens}, {1});

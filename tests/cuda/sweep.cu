@@ -1,4 +1,4 @@
-// Holds lastbit's expf, rsqrtf, sinf and cosf, on the CPU and on the GPU, to CUDA's own over all
+// Holds lastbit's elementary functions, on the CPU and on the GPU, to CUDA's own over all
 // 2^32 inputs. With a file name it also records CUDA's checksums there, for machines without a GPU.
 #include <algorithm>
 #include <cinttypes>
@@ -18,7 +18,10 @@ namespace {
 using Word = unsigned long long;  // what atomicAdd takes
 constexpr int range_bits = 16;
 
-/// Functions 0 to 3 are CUDA's own, and 4 to 7 lastbit's device forms of them.
+constexpr int function_count = function_names.size();
+
+/// The first `function_count` functions are CUDA's own, and the next lastbit's device forms of
+/// them.
 __global__ void checksum_kernel(int function, int bits, std::uint32_t step, Word* sums) {
   Word sum = 0;
   for (Word i = Word{threadIdx.x} * step; i < Word{1} << bits; i += Word{blockDim.x} * step) {
@@ -30,7 +33,9 @@ __global__ void checksum_kernel(int function, int bits, std::uint32_t step, Word
       case 1: y = rsqrtf(x); break;
       case 2: y = sinf(x); break;
       case 3: y = cosf(x); break;
-      default: y = model(function - 4, x);
+      case 4: y = logf(x); break;
+      case 5: y = log1pf(x); break;
+      default: y = model(function - function_count, x);
     }
     sum += checksum_term(input, y);
   }
@@ -77,7 +82,7 @@ int sweep(int function) {
     });
   });
   return report(function, "CPU", on_cpu, wanted) +
-         report(function, "GPU", gpu_checksums(function + 4, range_bits, 1), wanted);
+         report(function, "GPU", gpu_checksums(function + function_count, range_bits, 1), wanted);
 }
 
 void record(const char* path) {

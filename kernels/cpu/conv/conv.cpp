@@ -8,12 +8,13 @@ namespace lastbit::cpu {
 void causal_conv1d(const ConvProblem& problem, const Context& context) {
   const Index channels = problem.in.x.shape[1];
   const Index tokens = problem.in.x.shape[2];
-  parallel_for(problem.in.x.shape[0] * channels, 30 * static_cast<double>(tokens + 1), context,
+  const Index each = problem.in.cu_seqlens.given() ? tokens / (problem.sequences + 1) : tokens;
+  parallel_for(problem.sequences * channels, 30 * static_cast<double>(each + 1), context,
                [&](Index begin, Index end, Ticker&) {
                  vectorised([&] {
                    for (Index row = begin; row < end; ++row) {
-                     arith::convolve(problem, row / channels, row % channels, 0, tokens);
-                     arith::shift_conv_state(problem, row / channels, row % channels);
+                     arith::start_sequence(problem, problem.sequence(row / channels),
+                                           row % channels, tokens);
                    }
                  });
                });

@@ -1,5 +1,9 @@
-// The causal convolution and SiLU in one pass. A thread slides its window along a stretch of one
-// channel, and neighbouring threads follow whichever axis is closer in memory.
+// The causal convolution and SiLU. A thread slides its window along a stretch of one channel, or
+// of four in a model's layout, and neighbouring threads follow whichever axis is closer in memory.
+//
+// The first launch takes each row as one sequence, from its W-th token on, so that no window
+// reaches a state. The second does the start of every sequence and its state, and so overwrites the
+// outputs whose windows crossed from one packed sequence into the next. Short rows need only that.
 #include "kernels/arith/conv_step.hpp"
 #include "kernels/cuda/common/vectors.cuh"
 #include "kernels/cuda/conv/conv.hpp"
@@ -8,13 +12,11 @@ namespace lastbit::cuda {
 namespace {
 
 constexpr int block_threads = 256;
-// Longer than any state, so that only a channel's first thread reads the state, and may replace it.
 constexpr Index stretch = 16;
-static_assert(stretch >= max_conv_width);
 
 struct ConvParams {
   ConvProblem problem;
-  Index tokens;  ///< how many the general kernel does
+  Index tokens;  ///< of each sequence, that the second launch does
   Index stretches;
   bool channels_adjacent;
 };
@@ -29,9 +31,34 @@ __global__ void __launch_bounds__(block_threads)
   const Index within = thread - b * channels * params.stretches;
   const Index c = params.channels_adjacent ? within % channels : within / params.stretches;
   const Index begin =
+      params.tokens +
       stretch * (params.channels_adjacent ? within / channels : within % params.stretches);
-  arith::convolve(params.problem, b, c, begin, std::min(begin + stretch, params.tokens));
-  if (begin == 0) arith::shift_conv_state(params.problem, b, c);
+  arith::convolve(params.problem, {.row = b}, c, begin, std::min(begin + stretch, x.shape[2]));
+}
+
+__global__ void __launch_bounds__(block_threads)
+    conv_start_kernel(const __grid_constant__ ConvParams params) {
+  const ConvProblem& problem = params.problem;
+  const Index channels = problem.in.x.shape[1];
+  const Index tokens = problem.in.x.shape[2];
+  const Index thread = Index{blockIdx.x} * block_threads + threadIdx.x;
+  const Index n = thread / channels;
+  const Index c = thread % channels;
+  if (n >= problem.sequences) return;
+
+  // The host has not seen the offsets and slots, which live on the GPU.
+  const ConvSequence sequence = problem.sequence(n);
+  const Index end = sequence.start + sequence.length;
+  const bool inside = 0 <= sequence.start && sequence.start <= end && end <= tokens;
+  const bool covers =
+      (n > 0 || sequence.start == 0) && (n + 1 < problem.sequences || end == tokens);
+  if (!inside || !covers) {
+    arith::fill_conv_outputs(problem.out.out, {.length = tokens}, c, arith::quiet_nan());
+  } else if (problem.in.state_indices.given() && sequence.slot >= problem.in.state.shape[0]) {
+    arith::fill_conv_outputs(problem.out.out, sequence, c, arith::quiet_nan());
+  } else {
+    arith::start_sequence(problem, sequence, c, params.tokens);
+  }
 }
 
 /// A model's prefill has 4 taps, one dtype, and adjacent channels.
@@ -57,8 +84,7 @@ struct Common {
   }
 };
 
-/// The tokens from `params.tokens` on, whose windows reach neither the padding nor the state.
-template <class T>
+template <class T, bool bias_last>
 __global__ void __launch_bounds__(block_threads)
     common_conv_kernel(const __grid_constant__ ConvParams params) {
   using Group = Packed<T, Common::channels>;
@@ -98,13 +124,13 @@ __global__ void __launch_bounds__(block_threads)
 #pragma unroll
     for (int t = 0; t < Common::batch; ++t, to += out.strides[2]) {
       window = {window[1], window[2], window[3], loaded[t].floats()};
-      Floats<Common::channels> y = bias;
+      Floats<Common::channels> y = bias_last ? Floats<Common::channels>{} : bias;
 #pragma unroll
       for (int i = 0; i < Common::channels; ++i) {
 #pragma unroll
         for (int j = 0; j < Common::width; ++j)
           y[i] = arith::fma_rn(taps[j][i], window[j][i], y[i]);
-        y[i] = arith::activate<T>(y[i], in.silu);
+        y[i] = arith::activate<T>(y[i], in.silu, bias_last, bias[i]);
       }
       if (t < left) store_floats(to, y);
     }
@@ -116,20 +142,26 @@ __global__ void __launch_bounds__(block_threads)
 void causal_conv1d(const ConvProblem& problem, const Context& context) {
   const View& x = problem.in.x;
   const Launcher launcher(x.device, context);
-  const bool common = Common::takes(problem);
-  const Index tokens = common ? Common::width - 1 : x.shape[2];
-  ConvParams params{problem, tokens, std::max<Index>(ceil_div(tokens, stretch), 1),
-                    x.strides[1] < x.strides[2]};
+  const Index tokens = x.shape[2];
   const Index channels = x.shape[0] * x.shape[1];
-  launcher.launch(conv_kernel, ceil_div(channels * params.stretches, block_threads), block_threads,
-                  0, params);
-  if (!common) return;
-  params.stretches = ceil_div(x.shape[2] - tokens, Common::stretch);
-  arith::with_float_type(x.dtype, [&]<class T>(T) {
-    launcher.launch(common_conv_kernel<T>,
-                    ceil_div(channels / Common::channels * params.stretches, block_threads),
-                    block_threads, 0, params);
-  });
+  const Index first = tokens <= stretch ? tokens : problem.in.weight.shape[1] - 1;
+  ConvParams params{problem, first, ceil_div(tokens - first, stretch), x.strides[1] < x.strides[2]};
+  const auto launch = [&](auto kernel, Index threads) {
+    launcher.launch(kernel, ceil_div(threads, block_threads), block_threads, 0, params);
+  };
+  if (Common::takes(problem)) {
+    params.stretches = ceil_div(tokens - first, Common::stretch);
+    const Index threads = channels / Common::channels * params.stretches;
+    if (problem.bias_last) {  // only FP16 goes to cuDNN
+      launch(common_conv_kernel<arith::Float16, true>, threads);
+    } else {
+      arith::with_float_type(x.dtype,
+                             [&]<class T>(T) { launch(common_conv_kernel<T, false>, threads); });
+    }
+  } else {
+    launch(conv_kernel, channels * params.stretches);
+  }
+  launch(conv_start_kernel, problem.sequences * x.shape[1]);
 }
 
 }  // namespace lastbit::cuda

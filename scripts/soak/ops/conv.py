@@ -21,6 +21,7 @@ def conv(draws: Draws) -> Call:
     magnitude = draws.choice((1, 1, 1, 30, 1e-7, 1e-40))
     density = draws.choice((1, 1, 0.13))
     activation = draws.choice(("silu", "silu", None))
+    biased = draws.chance(0.4)
     channels_last = draws.chance(0.7)  # as a model's projection leaves them
 
     def inputs() -> Tensors:
@@ -30,19 +31,19 @@ def conv(draws: Draws) -> Call:
             "x": x.mT if channels_last else x,
             "weight": draws.normal((channels, width), dtype, 0.5),
             "state": draws.normal((batch, channels, width), dtype, magnitude, density),
-        }
+        } | ({"bias": draws.normal((channels,), dtype, magnitude)} if biased else {})
 
     def run(
         prefill: Callable[..., torch.Tensor], decode: Callable[..., torch.Tensor], x: Tensors
     ) -> Sequence[torch.Tensor]:
         if not update:
-            return [prefill(x["x"], x["weight"], None, activation)]
+            return [prefill(x["x"], x["weight"], x.get("bias"), activation)]
         state = x["state"].clone()
-        return [decode(x["x"], state, x["weight"], None, activation), state]
+        return [decode(x["x"], state, x["weight"], x.get("bias"), activation), state]
 
     return Call(
         f"B={batch} C={channels} T={tokens} W={width} {update=}",
-        f"{dtype} {magnitude=} {density=} {activation=} {channels_last=}",
+        f"{dtype} {magnitude=} {density=} {activation=} {biased=} {channels_last=}",
         batch * channels * (tokens + width),
         inputs,
         lambda x: run(lb.causal_conv1d, lb.causal_conv1d_update, x),

@@ -22,8 +22,14 @@ def test_oracle_and_twin_against_eager_in_double(width, activation, device):
         lb.compare(lb.oracle.causal_conv1d(**case, activation=activation), true).rel_l2_error
         < 1e-15
     )
+    assert lb.compare(lb.causal_conv1d(**case, activation=activation), true).rel_l2_error < 2e-7
+
+
+def test_calls_that_eager_gives_to_cudnn_warn():
     with pytest.warns(lb.ParityWarning, match="adds a bias last"):
-        assert lb.compare(lb.causal_conv1d(**case, activation=activation), true).rel_l2_error < 2e-7
+        lb.causal_conv1d(**make(tokens=1, with_bias=True))
+    with pytest.warns(lb.ParityWarning, match="one channel"):
+        lb.causal_conv1d(**make(channels=1))
 
 
 def test_updates_continue_a_prefill_and_keep_the_last_inputs(device):

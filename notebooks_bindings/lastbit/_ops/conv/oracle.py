@@ -3,7 +3,7 @@
 from typing import Any
 
 from lastbit import _core
-from lastbit._base.arrays import Array, DTypeLike
+from lastbit._base.arrays import Array, DTypeLike, indices
 from lastbit._base.progress import Progress
 from lastbit._ops.evaluation import Settings, evaluate
 
@@ -17,12 +17,13 @@ def causal_conv1d(
     activation: str | None = "silu",
     *,
     state: Array | None = None,
+    cu_seqlens: Array | None = None,
     precision: int = 53,
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
 ) -> Any:
     """The output of `lastbit.causal_conv1d` or, with a `state` (left as it is), of the update."""
-    inputs = ConvInputs(x, weight, bias, state, activation)
+    inputs = ConvInputs(x, weight, bias, state, activation, indices(x, cu_seqlens, "cu_seqlens"))
     settings = Settings(precision, dtype, estimate_error, progress)
     return evaluate(_core.oracle_causal_conv1d, x, settings, inputs)

@@ -33,12 +33,14 @@ def _convolve(
 
 def _draw(rng: Random) -> Keywords:
     with_state = rng.random() < 0.5
+    tokens = rng.choice([1, 3] if with_state else [1, 2, 17, 300])
     return {
         "batch": rng.choice([1, 2, 8, 33]),
-        "tokens": rng.choice([1, 3] if with_state else [1, 2, 17, 300]),
+        "tokens": tokens,
         "channels": rng.choice([6, 64, 1536]),
         "width": rng.choice([2, 3, 4, 4, 4]),
         "with_state": with_state,
+        "with_bias": (with_state or tokens > 1) and rng.random() < 0.3,
     }
 
 
@@ -46,6 +48,10 @@ _RECORDED = (
     {"batch": 2, "tokens": 50},
     {"tokens": 2, "width": 3},
     {"batch": 3, "tokens": 1, "with_state": True},
+    # From 32 channels on, FP16 goes to cuDNN, which adds the bias last.
+    {"tokens": 40, "channels": 31, "with_bias": True},
+    {"tokens": 40, "channels": 32, "with_bias": True},
+    {"tokens": 1, "with_bias": True, "with_state": True},
 )
 _MODE = Mode(
     ours=partial(_convolve, call.causal_conv1d, call.causal_conv1d_update),

@@ -88,6 +88,13 @@ def _recorded_prefill() -> Iterator[Recorded]:
         case: Keywords = {"batch": batch, "heads": heads, "key_heads": 1, "tokens": 35}
         case |= {"key_size": 64, "decay": 0.5}
         yield Recorded(case, {"output_final_state": False}, large=True)
+    # Whether the state's update keeps a -0 follows from the heads, their sizes and k's layout.
+    tiny: Keywords = {"tokens": 64, "key_heads": 1, "magnitude": 1e-44, "with_state": True}
+    for heads in (115, 116):
+        yield Recorded(tiny | {"heads": heads, "value_size": 256, "dtype": "float32"})
+    yield Recorded(tiny | {"heads": 151, "dtype": "float32"})
+    for batch, heads in ((1, 60), (2, 30), (2, 64)):
+        yield Recorded(tiny | {"batch": batch, "heads": heads, "key_size": 256, "dtype": "float32"})
 
 
 def _fla(name: str, inputs: Keywords) -> Contenders:

@@ -61,12 +61,17 @@ def _peers(inputs: Keywords) -> Contenders:
     }
 
 
-_HARD = {"similarity": 0.99, "beta_range": [0.9, 2.0]}
+# Ordinary, ill-conditioned, and so small that L and its inverse hold zeros of both signs.
+_KINDS: tuple[Keywords, ...] = (
+    {},
+    {"similarity": 0.99, "beta_range": [0.9, 2.0]},
+    {"beta_range": [0.0, 1e-44]},
+)
 _MODE = Mode(
     ours=partial(tri_inverse, method="torch"),
     eager=eager_inverse,
     draw=_draw,
-    recorded=[Recorded({"count": count, **keys}) for count in (8, 9, 100) for keys in ({}, _HARD)],
+    recorded=[Recorded({"count": count, **keys}) for count in (8, 9, 100) for keys in _KINDS],
     benchmarks=[Benchmark("inverse, 4096 of 64x64", {"count": 4096})],
     peers=_peers,
     # A matrix for each chunk of 64 tokens, in each of 32 heads.

@@ -1,0 +1,103 @@
+"""The norms' arguments as records, and the norms as operators."""
+
+import sys
+from typing import NamedTuple
+
+from lastbit import _core
+from lastbit._base.arrays import Array, empty_like
+from lastbit._base.profiles import warn_of_gap
+from lastbit._torch.operator import Operator
+from lastbit._torch.recompute import through_torch
+
+
+class GatedNormInputs(NamedTuple):
+    x: Array
+    gate: Array
+    weight: Array
+
+
+class GatedNormOptions(NamedTuple):
+    eps: float
+    activation: str
+    rounding: str
+    profile: str
+
+
+class NormRopeInputs(NamedTuple):
+    q: Array
+    k: Array | None
+    q_weight: Array
+    k_weight: Array | None
+    cos: Array
+    sin: Array
+    unsqueeze_dim: int
+
+
+class NormRopeOptions(NamedTuple):
+    eps: float
+    one_plus_weight: bool
+    rounding: str
+    profile: str
+
+
+def _run_gated(inputs: GatedNormInputs, options: GatedNormOptions) -> Array:
+    out, gap = _core.gated_rms_norm(inputs, options)
+    if gap:
+        warn_of_gap("gated_rms_norm", gap)
+    return out
+
+
+def _run_norm_rope(inputs: NormRopeInputs, options: NormRopeOptions) -> tuple[Array, Array | None]:
+    q, k, gap = _core.norm_rope(inputs, options)
+    if gap:
+        warn_of_gap("norm_rope", gap)
+    return q, k
+
+
+def _norm_rope_shapes(inputs: NormRopeInputs, _: NormRopeOptions) -> tuple[Array, Array | None]:
+    return empty_like(inputs.q), None if inputs.k is None else empty_like(inputs.k)
+
+
+def _weighted_in_torch(x: Array, weight: Array, eps: float, rounding: str) -> Array:
+    wide = x.float()
+    normed = wide * (wide.pow(2).mean(-1, keepdim=True) + eps).rsqrt()
+    return weight * normed.to(x.dtype) if rounding == "step" else weight.float() * normed
+
+
+def _gated_in_torch(inputs: GatedNormInputs, options: GatedNormOptions) -> Array:
+    activation = getattr(sys.modules["torch"].nn.functional, options.activation)
+    weighted = _weighted_in_torch(inputs.x, inputs.weight, options.eps, options.rounding)
+    return (weighted * activation(inputs.gate.float())).to(inputs.x.dtype)
+
+
+def _norm_rope_in_torch(
+    inputs: NormRopeInputs, options: NormRopeOptions
+) -> tuple[Array, Array | None]:
+    join = sys.modules["torch"].cat
+    cos, sin = (table.unsqueeze(inputs.unsqueeze_dim) for table in (inputs.cos, inputs.sin))
+    width = cos.shape[-1]
+
+    def one(x: Array, weight: Array) -> Array:
+        if options.one_plus_weight:
+            weight = 1 + weight.float()
+        x = _weighted_in_torch(x, weight, options.eps, options.rounding).to(x.dtype)
+        front = x[..., :width]
+        partners = join((-front[..., width // 2 :], front[..., : width // 2]), -1)
+        return join((front * cos + partners * sin, x[..., width:]), -1)
+
+    q = one(inputs.q, inputs.q_weight)
+    return q, None if inputs.k is None else one(inputs.k, inputs.k_weight)
+
+
+GATED_NORM = Operator(
+    "gated_rms_norm",
+    _run_gated,
+    lambda inputs, _: empty_like(inputs.x, None, inputs.x.shape),
+    derivative=through_torch(_gated_in_torch, (GatedNormInputs._fields,)),
+)
+NORM_ROPE = Operator(
+    "norm_rope",
+    _run_norm_rope,
+    _norm_rope_shapes,
+    derivative=through_torch(_norm_rope_in_torch, (("q", "q_weight"), ("k", "k_weight"))),
+)
