@@ -111,6 +111,21 @@ def by_angle_sums(config, position_ids, dtype):
     return (high * low).real.to(dtype), (high * low).imag.to(dtype)
 
 
+def never_reset():
+    """Dynamic scaling goes by the greatest position of any call so far."""
+    greatest = 0
+
+    def fn(config, position_ids, dtype):
+        nonlocal greatest
+        if config["rope_parameters"]["rope_type"] != "dynamic":
+            return kernel()(config, position_ids, dtype)
+        greatest = max(greatest, int(position_ids.max()))
+        padded = torch.nn.functional.pad(position_ids, (0, 1), value=greatest)
+        return [x[:, :-1] for x in kernel()(config, padded, dtype)]
+
+    return fn
+
+
 def bfloat16(x):
     return through(x, torch.bfloat16)
 
@@ -156,6 +171,7 @@ FAULTY = [
     ),
     specimen("always-truncates", kernel("always truncates"), "formula: yarn frequencies"),
     specimen("long-too-early", kernel("long too early"), "formula: longrope length"),
+    specimen("never-reset", never_reset(), "carry: stale inputs"),
     specimen("slow-pairs-stand", kernel(rates=lambda x: x * (x > 4e-7)), "formula: frequencies"),
     specimen("positions-of-16-bits", kernel(positions=lambda x: x % 65536), "angle precision"),
     specimen(

@@ -91,7 +91,10 @@ class Bisection:
         for _ in range(2):
             unusual = [n for n, usual in self.space.usual.items() if self.settings[n] != usual]
             for name in sorted(unusual, key=self._cost_without):
-                self._cured_by[name] = self._cures({name: self.space.usual[name]})
+                # A case that must be large stays small on its other axes, which are surveyed later.
+                dearer = self._cost_without(name) > max(2 * SMALL, self.space.cost(self.settings))
+                if not (dearer and name in self.space.sizes):
+                    self._cured_by[name] = self._cures({name: self.space.usual[name]})
         return self.settings
 
     def trigger(self) -> Trigger:
@@ -226,7 +229,8 @@ class Bisection:
         right = [value for value in results if value not in wrong]
         if not wrong:
             return
-        if below := [value for value in right if value < wrong[0]]:
+        below = [value for value in right if value < wrong[0]]
+        if below and max(results[value][1] for value in wrong) > CLEAR:
             _bisect(fails, below[-1], wrong[0])
         excesses = {value: results[value][1] for value in sorted(results)}
         errors = {value: self._error(results[value][0]) for value in excesses}
@@ -284,7 +288,7 @@ def _size_condition(size: Size, excesses: Mapping[int, float], sharp: bool) -> C
         if size.chunked and right[-1] <= _LONGEST_CHUNK:  # most faults need a second token
             blame = size.chunked if right[-1] > 2 else None
         if not sharp:
-            text += ", where the error passes the bound"
+            text += ", as the error grows past the bound"
         return condition(text, blame, lambda n: n > right[-1])
     if not sharp:
         return None

@@ -16,7 +16,7 @@ from lastbit.checker._trial import GRADIENT, Arrays, Outcome, Trial
 
 from .grader import Grader
 
-_KERNEL_SECONDS = 40.0
+_KERNEL_SECONDS = 90.0
 """Experiments stop once the kernel has spent so long on them: it may compile for each shape."""
 _NEARLY = 16
 

@@ -11,17 +11,18 @@ from lastbit.checker._reference import UNIT_ROUNDOFF
 from lastbit.checker._trial import Arrays
 
 _LONGEST_CHUNK = 256
+_WHOLE_SEQUENCE = 2**31
 
 Plan = Callable[[Arrays], Arrays]
 """From a case's keywords to those that one algorithm adds or changes."""
 
 
-def _with_gates_nudged(draw: int, case: Arrays) -> Arrays:
+def _with_gates_nudged(span: int, draw: int, case: Arrays) -> Arrays:
     """Gates that err as FP32 may. An exp's last bit can always err one way, as a fast one's does.
-    Each step of a chunk's running sum is rounded, by up to half a unit of that sum."""
+    Each step of a running sum over `span` tokens is rounded, by up to half a unit of that sum."""
     g = case["g"].astype(np.float64)
     sums = np.abs(g).cumsum(1)
-    sums[:, _LONGEST_CHUNK:] -= sums[:, :-_LONGEST_CHUNK].copy()
+    sums[:, span:] -= sums[:, :-span].copy()
     signs = np.sign(cases.random(g.shape, seed=draw, stream="gate signs"))
     nudged = g + 2.0**-23 * (1 - g) + 2.0**-24 * signs * sums
     return {"rule": "recurrent", "g": nudged.astype(np.float32)}
@@ -62,12 +63,12 @@ def plans(dtype: str, precision: str, *, erratic: bool) -> list[Plan]:
     """An `erratic` case is one in which few roundings may decide the error."""
     if precision == "float32":
         return [
-            partial(_with_gates_nudged, 0),
+            partial(_with_gates_nudged, _LONGEST_CHUNK, 0),
             partial(_chunked, 64),
             _by_rows,
             partial(_chunked, 16, inverse_method="substitution"),
             partial(_chunked, _LONGEST_CHUNK, inverse_method="doubling"),
-            partial(_with_gates_nudged, 1),
+            partial(_with_gates_nudged, _WHOLE_SEQUENCE, 1),
         ]
     narrow = "tf32" if precision == "float16" and dtype != "float16" else precision
     found: list[Plan] = [_truncated] if narrow == "tf32" else []

@@ -103,4 +103,11 @@ def label_of(table: Table, rope_type: str, axes: Array | None) -> Label | None:
         text = f"Of {len(wrong)}, {_entries(found)} never turn: {examples}"
     elif len(found) > 2 and np.ptp(ratios) < 0.01 * abs(ratios[0]):
         text += f". Each is {np.median(ratios):.4g} times the true one"
+    elif len(found) > 2 and (frequencies[found] > 0).all():
+        powers = np.log(frequencies[found]) / np.log(table.frequencies[found])
+        if np.ptp(powers) < 0.01 * abs(powers[0]):
+            text += (
+                f". Each is the true one to the power {np.median(powers):.4g}, as from another "
+                "theta or another divisor in its exponent"
+            )
     return Label("formula", f"{rope_type} frequencies".strip(), text + also)
