@@ -233,7 +233,7 @@ class Diagnosis:
         """The kernel's own class, if the outcome fails only by that."""
         grader, miss = self.examination.grader, self.examination.miss(outcome)
         held = grader.held_tighter(outcome.trial, miss)
-        return grader.own_class[outcome.trial.dtype, miss.output] if held else ""
+        return grader.own_class(outcome.trial, miss.output) if held else ""
 
     def _problem(self, trigger: Trigger) -> Fault:
         outcome = trigger.minimal

@@ -20,10 +20,16 @@ def _loosest(*classes: str) -> str:
 class Grader:
     def __init__(self, op: Op) -> None:
         self.op = op
-        self.own_class: dict[tuple[str, str], str] = {}
-        """For each input dtype and output, the tightest class that every ordinary case has met."""
+        self._own_classes: dict[tuple[str, str, str], str] = {}
         self.least_bias: dict[str, float] = {}
         """For each input dtype, the smallest bias of the first output that its first case shows."""
+
+    def own_class(self, trial: Trial, output: str) -> str:
+        """The tightest class that this output has met in every ordinary case of these dtypes."""
+        return self._own_classes.get(self._key(trial, output), "")
+
+    def _key(self, trial: Trial, output: str) -> tuple[str, str, str]:
+        return trial.dtype, output, self.op.result_dtype(trial, output)
 
     def accepted(self, trial: Trial) -> str:
         """The loosest class that passes."""
@@ -39,7 +45,7 @@ class Grader:
             misses[name] = miss = errors if isinstance(errors, Miss) else self._miss(trial, errors)
             if miss.excess <= 1 and trial.family == "ordinary":
                 if learn and miss.precision:
-                    self.own_class[trial.dtype, name] = miss.precision
+                    self._own_classes[self._key(trial, name)] = miss.precision
                 misses[name] = self._unless_biased(trial, miss, got, wanted, learn)
         return misses
 
@@ -51,7 +57,7 @@ class Grader:
 
     def _miss(self, trial: Trial, errors: Errors) -> Miss:
         reference, accepted = self.op.reference(trial), self.accepted(trial)
-        own = self.own_class.get((trial.dtype, errors.output))
+        own = self.own_class(trial, errors.output)
         classes = self.op.classes(trial.dtype)
         misses: dict[str, Miss] = {}
         for precision in classes[classes.index(own) if own else 0 :]:
