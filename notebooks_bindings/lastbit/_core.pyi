@@ -20,6 +20,10 @@ class Profile(NamedTuple):
     follows: str
     on_gpu: bool
 
+class DefaultFloatEnvironment:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *details: object) -> None: ...
+
 version: str
 built_with_cuda: bool
 # The names of each enum's values, and each profile by its name, the default first.

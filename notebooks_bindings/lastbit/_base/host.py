@@ -1,12 +1,32 @@
 """Keeps results and files safe from the state of the process around lastbit."""
 
+import functools
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import TextIO, cast
+from typing import ParamSpec, TextIO, TypeVar, cast
+
+import numpy as np
+
+from lastbit import _core
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def in_default_environment(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For arithmetic in Python or NumPy: it rounds to nearest, keeps subnormals, and neither warns
+    nor raises on an overflow or underflow, whatever the host has set."""
+
+    @functools.wraps(function)
+    def guarded(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with _core.DefaultFloatEnvironment(), np.errstate(all="ignore"):
+            return function(*args, **keywords)
+
+    return guarded
 
 
 @contextmanager

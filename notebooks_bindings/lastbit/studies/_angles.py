@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from lastbit import cases, oracle
 from lastbit._base.arrays import Array
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 from lastbit._ops.tables.call import rope_frequencies
@@ -46,6 +47,7 @@ def _positions(end: int, seed: int) -> Array:
     return np.floor((1 + spots) * (end // 2))
 
 
+@in_default_environment
 def rope_angles(
     config: ConfigLike | None = None,
     *,

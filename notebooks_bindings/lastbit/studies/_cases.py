@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from lastbit import oracle, simulate
 from lastbit._base.arrays import Array
 from lastbit._base.compare import compare
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number, percent
 from lastbit._evidence.case_file import Case, PathLike, load
@@ -89,6 +90,7 @@ def _by_token(x: Array, inputs: Inputs) -> Array:
     return x.swapaxes(1, 2) if head_axis_of(inputs) == 1 else x
 
 
+@in_default_environment
 def rope_cases(cases: Cases, *, kernel: Kernel = None, progress: Progress = True) -> Study:
     """Whether `kernel` is safe on RoPE cases, and how many of its bits are not HF eager's."""
     rows, heads, unjudged = [], [], 0
@@ -171,8 +173,7 @@ def _judge_sequence(
 
     dtype, true = inputs["q"].dtype.name, by_token(_plans.truth(inputs))
     eager = by_token(_plans.run(inputs, {}))
-    with np.errstate(over="ignore"):
-        cast = eager | {"output": eager["output"].astype(dtype)}
+    cast = eager | {"output": eager["output"].astype(dtype)}
     limits = {part: Limits(x, cast[part], dtype) for part, x in true.items()}
 
     def results() -> Iterator[tuple[str, dict[str, Array]]]:
@@ -204,6 +205,7 @@ def _answers(rows: list[Row], named: dict[str, Plan], asked: tuple[Plan, ...]) -
     return sorted(answers, key=lambda row: (row["safe"] is True, bool(row["fails_in"])))
 
 
+@in_default_environment
 def gdn_cases(
     cases: Cases, *plans: Plan, kernel: Kernel = None, progress: Progress = True
 ) -> Study:
@@ -293,6 +295,7 @@ def _matrices(inputs: Inputs) -> tuple[Array, list[Row]]:
     return l[chosen], [where[i] for i in chosen]
 
 
+@in_default_environment
 def inverse_cases(cases: Cases, *, kernel: Kernel = None, progress: Progress = True) -> Study:
     """Each method's worst error, and whether `kernel` is safe, on inverse cases and GDN cases."""
     rows, sampled = [], False

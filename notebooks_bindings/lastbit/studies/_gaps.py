@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from lastbit import cases
 from lastbit._base.compare import compare
+from lastbit._base.host import in_default_environment
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, number, percent
@@ -23,6 +24,7 @@ OTHERS: dict[str, _plans.Plan] = {
 }
 
 
+@in_default_environment
 def gdn_gaps(*, seed: int = 0, progress: Progress = True) -> Study:
     """How far HF's chunked rule is from its recurrent one, 5.17 from 4.57, and eager from FLA."""
     rows = []

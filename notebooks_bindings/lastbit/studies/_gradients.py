@@ -5,6 +5,7 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from lastbit import cases, oracle
+from lastbit._base.host import in_default_environment
 from lastbit._base.profiles import parity_unwarned
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, number
@@ -22,6 +23,7 @@ INPUTS: dict[str, Inputs] = {
 TOKENS = 512
 
 
+@in_default_environment
 def gdn_gradients(
     case: CaseLike | None = None, *, seed: int = 0, progress: Progress = True
 ) -> Study:

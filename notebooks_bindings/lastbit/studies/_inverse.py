@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from lastbit import cases, oracle, simulate
 from lastbit._base.arrays import Array
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
@@ -62,9 +63,8 @@ def measure(l: Array, precisions: Iterable[str], kernel: _kernel.Kernel = None) 
         results[name, "FP32"] = found
     for (method, precision), result in results.items():
         x = result.astype(np.float64)
-        with np.errstate(all="ignore"):  # an overflow is a finding
-            errors = _norms(x - true) / _norms(true)
-            residuals = _norms(system @ x - np.eye(size)) / (_norms(system) * _norms(x))
+        errors = _norms(x - true) / _norms(true)
+        residuals = _norms(system @ x - np.eye(size)) / (_norms(system) * _norms(x))
         i = np.argmax(errors)  # a NaN wins
         error, residual = (math.inf if np.isnan(y[i]) else float(y[i]) for y in (errors, residuals))
         bound = backward_bound(size, precision)
@@ -82,6 +82,7 @@ def measure(l: Array, precisions: Iterable[str], kernel: _kernel.Kernel = None) 
         }
 
 
+@in_default_environment
 def inverse(
     *,
     size: int = 64,

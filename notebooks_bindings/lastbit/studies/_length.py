@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lastbit import cases
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
@@ -23,6 +24,7 @@ PLANS: dict[str, Plan] = {
 }
 
 
+@in_default_environment
 def gdn_length(
     case: CaseLike | None = None,
     *,

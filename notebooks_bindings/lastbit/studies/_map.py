@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lastbit import cases
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
@@ -26,6 +27,7 @@ PLANS: dict[str, Plan] = {
 }
 
 
+@in_default_environment
 def gdn_map(*, kernel: _kernel.Kernel = None, seed: int = 0, progress: Progress = True) -> Study:
     """Where plans lose accuracy: over the cosine between keys, and the mean of -g."""
     settings = _kernel.fitting("gated_delta_rule", kernel)

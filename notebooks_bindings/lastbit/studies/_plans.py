@@ -114,8 +114,7 @@ def measure(inputs: Inputs, plans: Mapping[str, Plan], kernel: Kernel) -> tuple[
 
 def cast_error(inputs: Inputs, true: Result) -> float:
     """What even the true output loses in its cast to the dtype of q."""
-    with np.errstate(all="ignore"):
-        return error(true[0].astype(inputs["q"].dtype), true[0])
+    return error(true[0].astype(inputs["q"].dtype), true[0])
 
 
 def sequences(inputs: Inputs) -> Iterator[tuple[int, Inputs]]:

@@ -12,6 +12,7 @@ from matplotlib.image import AxesImage
 from lastbit import _core, cases, oracle
 from lastbit._base.arrays import Array
 from lastbit._base.compare import ULP_BUCKETS, compare
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, percent
 from lastbit._ops.rope.call import rope
@@ -50,6 +51,7 @@ def truth(inputs: Inputs) -> Array:
     return np.concatenate([x.ravel() for x in result if x is not None])
 
 
+@in_default_environment
 def rope_rounding(
     case: CaseLike | None = None,
     *,

@@ -39,9 +39,8 @@ class Limits:
         """Where the truth, or eager's own result, is not finite."""
 
     def errors(self, result: Array) -> Array:
-        with np.errstate(all="ignore"):
-            gaps = _norms(result.astype(np.float64) - self.true)
-            errors = np.where(gaps == 0, 0.0, gaps / self.sizes)
+        gaps = _norms(result.astype(np.float64) - self.true)
+        errors = np.where(gaps == 0, 0.0, gaps / self.sizes)
         return np.where(np.isnan(errors), math.inf, errors)
 
     def by_head(self, result: Array) -> Iterator[Row]:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from lastbit import cases, oracle, simulate
 from lastbit._base.arrays import Array, numpy_dtype
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
@@ -29,6 +29,7 @@ PLANS: tuple[Plan, ...] = (
 )
 
 
+@in_default_environment
 def gdn_stages(
     *plans: Plan,
     case: CaseLike | None = None,
@@ -88,8 +89,7 @@ def gdn_stages(
 
 
 def _cast_error(true: Array, like: Array) -> float:
-    with np.errstate(all="ignore"):
-        return error(true.astype(numpy_dtype(like.dtype)), true)
+    return error(true.astype(numpy_dtype(like.dtype)), true)
 
 
 def _dump_errors(dump: Mapping[str, Array], true: Mapping[str, Array]) -> Row:

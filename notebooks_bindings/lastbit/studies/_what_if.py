@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from lastbit import cases
 from lastbit._base.compare import compare
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, number
 
@@ -33,6 +34,7 @@ INPUTS: dict[str, Inputs] = {
 }
 
 
+@in_default_environment
 def what_if(
     *plans: Plan,
     case: CaseLike | None = None,

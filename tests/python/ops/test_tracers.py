@@ -14,7 +14,8 @@ from lastbit._evidence.trials import Trial, results_in
 from lastbit._ops.registry import MODES, SPEC_OF_MODE
 
 REFUSALS = (NotImplementedError, TypeError, ValueError, RuntimeError)
-YARN = {"head_dim": 6, "rope_scaling": {"type": "yarn", "factor": 2}, "max_position_embeddings": 9}
+YARN = {"head_dim": 6, "rope_theta": 1e4, "max_position_embeddings": 9}
+YARN["rope_scaling"] = {"type": "yarn", "factor": 2}
 
 
 def on_tensors(function, op, case):
@@ -190,7 +191,7 @@ def test_a_dispatch_mode_sees_each_op_and_changes_no_result(name):
 def test_a_tangent_is_never_dropped(name, inner):
     function, first, second = RECORDED[name]
     with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(inner(function), tuple(first), tuple(second))
+        torch.func.jvp(lambda x: inner(function)(x, *first[1:]), (first[0],), (second[0],))
 
 
 def test_a_trace_does_not_keep_the_length_of_dynamic_scaling():

@@ -1,20 +1,29 @@
 """What the surrounding process has set, or does to lastbit, changes no result and harms no file."""
 
+import contextlib
+import ctypes
+import ctypes.util
 import io
 import os
+import platform
 import signal
 import stat
 import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
+import torch
 
 import lastbit as lb
 from lastbit import _cli
 from lastbit._base import files
 from lastbit._base.host import lenient_streams
 from lastbit._base.progress import reporting
+from lastbit._evidence.recorded import digest
+from lastbit._evidence.trials import Trial
+from lastbit._ops.registry import MODES
 
 CHATTY = """
 import sys
@@ -130,10 +139,61 @@ def test_a_warning_that_raises_leaves_the_state_as_it_was(rule):
     lb.assert_bit_equal(case["initial_state"], before)
 
 
+@contextlib.contextmanager
+def setting(change, value, usual):
+    change(value)
+    try:
+        yield
+    finally:
+        change(usual)
+
+
+FE_UPWARD = 0x800 if platform.machine() == "x86_64" else 0x400000
+LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
+HOSTS = {
+    "rounding up": lambda: setting(LIBM.fesetround, FE_UPWARD, 0),
+    "flush to zero": lambda: setting(torch.set_flush_denormal, True, False),
+    "default dtype": lambda: setting(torch.set_default_dtype, torch.float64, torch.float32),
+    "default device": lambda: torch.device("meta"),
+    "autocast": lambda: torch.autocast("cpu"),
+    "NumPy raises": lambda: np.errstate(all="raise"),
+}
+
+
+@pytest.mark.parametrize("op", MODES)
+def test_no_setting_changes_an_ops_inputs_or_results(op):
+    trial = Trial(op, MODES[op].recorded[0].case)
+
+    def bits():
+        inputs = trial.inputs("cpu")
+        return [*filter(torch.is_tensor, inputs.values()), *trial.ours(inputs)]
+
+    expected = digest(bits())
+    for name, host in HOSTS.items():
+        with host():
+            found = bits()
+        assert digest(found) == expected, name
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_no_setting_changes_a_study_or_a_table(host):
+    case = lb.cases.gated_delta_rule(tokens=70, key_size=16, magnitude=1e-39)
+    scaling = {"type": "yarn", "original_max_position_embeddings": 7}
+    config = {"head_dim": 8, "rope_theta": 1e4, "max_position_embeddings": 30}
+
+    def figures():
+        tables = lb.oracle.rope_tables(config | {"rope_scaling": scaling}, [3])
+        return lb.studies.gdn_cases([case]).tables, digest(tables)
+
+    with HOSTS[host]():
+        found = figures()
+    assert found == figures()
+
+
 def test_every_filter_sees_a_warning_whatever_came_before():
-    case = lb.cases.causal_conv1d(tokens=1, with_bias=True)
+    case = lb.cases.gated_delta_rule(tokens=1, key_size=20)
     warnings.simplefilter("ignore")
-    lb.causal_conv1d(**case)
+    lb.gated_delta_rule(**case)
     warnings.simplefilter("error")
     with pytest.raises(lb.ParityWarning):
-        lb.causal_conv1d(**case)
+        lb.gated_delta_rule(**case)

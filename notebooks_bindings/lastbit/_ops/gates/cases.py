@@ -3,9 +3,11 @@
 from typing import Any
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import random, require_counts, uniform
 
 
+@in_default_environment
 def gdn_gates(
     *,
     batch: int = 1,

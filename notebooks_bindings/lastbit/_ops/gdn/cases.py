@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import random, require_counts, similar_keys, uniform
 
 
+@in_default_environment
 def gated_delta_rule(
     *,
     batch: int = 1,

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from lastbit._base.arrays import DTypeLike, numpy_dtype
+from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import require_counts, similar_keys, uniform
 
 
+@in_default_environment
 def tri_inverse(
     *,
     count: int = 16,

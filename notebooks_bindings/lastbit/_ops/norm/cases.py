@@ -3,10 +3,12 @@
 from typing import Any
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import random, require_counts
 from lastbit._ops.rope.cases import rope
 
 
+@in_default_environment
 def gated_rms_norm(
     *,
     batch: int = 1,
@@ -29,6 +31,7 @@ def gated_rms_norm(
     }
 
 
+@in_default_environment
 def norm_rope(*, weight_dtype: DTypeLike = None, seed: int = 0, **sizes: Any) -> dict[str, Any]:
     """The case of `rope`, whose keywords it takes, with q_weight and k_weight."""
     case = rope(seed=seed, **sizes)

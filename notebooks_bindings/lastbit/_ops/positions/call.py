@@ -27,7 +27,7 @@ def _backward(
     inputs: AngleInputs,
     config: RopeConfig,
     recipe: Recipe,
-    _: bool,
+    backward: bool,
 ) -> dict[str, Array | None]:
     given = {name: x for name, x in zip("qk", grads, strict=False) if x is not None}
     if not given:

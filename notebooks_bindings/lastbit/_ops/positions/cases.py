@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import require_counts, uniform
 from lastbit._ops.rope.cases import rope
 from lastbit._ops.tables.call import rope_frequencies
 
 
+@in_default_environment
 def rope_positions(
     *,
     batch: int = 1,

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import narrow, random, require_counts
 
 
+@in_default_environment
 def rope(
     *,
     batch: int = 1,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from lastbit import _core
 from lastbit._base.arrays import Array, is_tensor
+from lastbit._base.host import in_default_environment
 from lastbit._base.profiles import warn
 
 from .families import UNKNOWN, newest_is_installed
@@ -81,6 +82,7 @@ class RopeConfig(NamedTuple):
     layout: str = "half"
 
 
+@in_default_environment
 def read_rope_config(
     config: ConfigLike,
     layer_type: str | None = None,
