@@ -53,7 +53,7 @@ struct Parity {
 /// False when the library was built without nvcc.
 [[nodiscard]] bool built_with_cuda();
 
-/// The instruction set that CPU code picked at run time: "avx2" or "baseline".
+/// The instruction set that CPU code picked at run time: "avx512", "avx2" or "baseline".
 [[nodiscard]] std::string_view cpu_instruction_set();
 
 }  // namespace lastbit

@@ -20,10 +20,12 @@ LASTBIT_HD float cuda_exp(float x) {
   const float j = sub_rn(shifted, 0x1.8p23F + 127);
   const float two_to_j = from_bits(bits_of(shifted) << 23);
 #else
-  const double saturated = place > 0 ? (place < 1 ? place : 1) : 0;  // NaN gives 0
-  const auto biased = static_cast<std::uint32_t>(252 * saturated) + 1;
+  // Saturating the bits has no branch, so it vectorises. A NaN comes back through f.
+  const auto place_bits = static_cast<std::int32_t>(bits_of(place));
+  const double saturated = from_bits(std::min(std::max(place_bits, 0), 0x3F800000));
+  const std::int32_t biased = static_cast<std::int32_t>(252 * saturated) + 1;
   const float j = sub_rn(static_cast<float>(biased), 127);
-  const float two_to_j = from_bits(biased << 23);
+  const float two_to_j = from_bits(static_cast<std::uint32_t>(biased) << 23);
 #endif
   const float f = fma_rn(x, log2e_low, fma_rn(x, log2e_high, -j));
 #ifdef __CUDA_ARCH__

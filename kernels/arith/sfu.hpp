@@ -3,6 +3,7 @@
 // outputs; tests/cuda/sweep.cu holds the model to the hardware over all 2^32 inputs.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -185,31 +186,35 @@ inline constexpr std::int64_t offset_mask = (1 << offset_bits) - 1;
 inline constexpr float infinity = std::numeric_limits<float>::infinity();
 
 /// About t^2 / 2^19 for a 17-bit t. The squarer drops each partial product that weighs under 2^19.
-constexpr std::int64_t truncated_square(std::int64_t t) {
-  std::int64_t sum = 0;
+template <class Integer>
+constexpr Integer truncated_square(Integer t) {
+  Integer sum = 0;
   for (int i = 10; i < offset_bits; ++i) {
-    const std::int64_t partners = t & ((1 << i) - (1 << (18 - i)));  // bits j < i with i + j >= 18
-    sum += ((t >> i) & 1) * ((std::int64_t{1} << (2 * i - 19)) + (partners >> (18 - i)));
+    const Integer partners = t & ((1 << i) - (1 << (18 - i)));  // bits j < i with i + j >= 18
+    sum += -((t >> i) & 1) & ((1 << (2 * i - 19)) + (partners >> (18 - i)));
   }
   return sum;
 }
 
-/// ex2.approx.ftz.f32
+/// ex2.approx.ftz.f32. It has no branches and keeps to 32 bits, so it vectorises.
 inline float ex2(float x) {
-  if (is_nan(x)) return quiet_nan();
-  if (x >= 128) return infinity;
-  if (x <= -127) return 0;
+  const std::uint32_t size = bits_of(x) & ~sign_bit;
+  const bool negative = (bits_of(x) & sign_bit) != 0;
   // x in fixed point with 23 fraction bits. A negative fraction is complemented, not negated.
-  const auto magnitude = static_cast<std::int64_t>(mul_rn(std::fabs(x), 0x1p23F));
-  const std::int64_t negated = (magnitude & 0x7FFFFF) == 0 ? -magnitude : ~magnitude;
-  const std::int64_t fixed = x >= 0 ? magnitude : negated;
-  const std::int64_t exponent = fixed >> 23;
-  if (exponent < -126) return 0;
-  const auto [c0, c1, c2] = ex2_segments[(fixed & 0x7FFFFF) >> offset_bits];
-  const std::int64_t t = fixed & offset_mask;
-  const std::int64_t significand =
-      ((std::int64_t{c0} << 13) + c1 * t + c2 * truncated_square(t) + 6114) >> 15;
-  return from_bits(static_cast<std::uint32_t>(((exponent + 126) << 23) + significand));
+  const float clamped = from_bits(std::min(size, bits_of(128.0F)));
+  const auto magnitude = static_cast<std::int32_t>(mul_rn(clamped, 0x1p23F));
+  const std::int32_t negated = (magnitude & 0x7FFFFF) == 0 ? -magnitude : ~magnitude;
+  const std::int32_t fixed = negative ? negated : magnitude;
+  const std::int32_t exponent = fixed >> 23;
+  const Segment& segment = ex2_segments[(fixed & 0x7FFFFF) >> offset_bits];
+  const auto t = static_cast<std::int32_t>(fixed & offset_mask);
+  // ((c0 << 13) + c1 t + c2 t^2 + 6114) >> 15, shifted in stages.
+  const std::int32_t low = segment.c1 * (t & 3) + segment.c2 * truncated_square(t) + 6114;
+  const std::int32_t significand = (segment.c0 + ((segment.c1 * (t >> 2) + (low >> 2)) >> 11)) >> 2;
+  // 2^128 comes out as infinity by itself.
+  const std::uint32_t bits = (static_cast<std::uint32_t>(exponent + 126) << 23) + significand;
+  const std::uint32_t kept = exponent < -126 ? 0 : ~0U;
+  return from_bits((bits & kept) | (size > infinity_bits ? bits_of(quiet_nan()) : 0));
 }
 
 /// rsqrt.approx.ftz.f32

@@ -1,4 +1,5 @@
 #include "lastbit/context.hpp"
+#include "lastbit/names.hpp"
 #include "support/isa.hpp"
 
 namespace lastbit {
@@ -7,6 +8,8 @@ std::string_view version() { return LASTBIT_VERSION; }
 
 bool built_with_cuda() { return LASTBIT_HAS_CUDA != 0; }
 
-std::string_view cpu_instruction_set() { return use_avx2() ? "avx2" : "baseline"; }
+std::string_view cpu_instruction_set() {
+  return name_table("baseline", "avx2", "avx512")[static_cast<std::size_t>(chosen_isa())];
+}
 
 }  // namespace lastbit

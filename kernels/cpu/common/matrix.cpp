@@ -2,12 +2,8 @@
 
 #include "kernels/arith/formats.hpp"
 #include "kernels/cpu/common/tensor_product.hpp"
+#include "kernels/cpu/common/tiles.hpp"
 #include "support/isa.hpp"
-
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
-#define LASTBIT_AVX2_TILES
-#endif
 
 namespace lastbit::cpu {
 namespace {
@@ -39,51 +35,6 @@ void multiply_plainly(const Block& a, const Block& b, const Block& c) {
     }
   });
 }
-
-#ifdef LASTBIT_AVX2_TILES
-constexpr int tile_cols = 16;
-
-/// The same chains, with `rows` x 16 of them kept in registers.
-template <int rows>
-[[gnu::target("avx2,fma")]] void multiply_tile(const Block& a, const Block& b, const Block& c,
-                                               int row, int col) {
-  struct Sums {
-    __m256 low;
-    __m256 high;
-  };
-  std::array<Sums, rows> sums{};
-  for (int k = 0; k < a.cols; ++k) {
-    const __m256 low = _mm256_loadu_ps(b[k] + col);
-    const __m256 high = _mm256_loadu_ps(b[k] + col + 8);
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; ++i) {
-      const __m256 left = _mm256_set1_ps(a[row + i][k]);
-      sums[i] = {_mm256_fmadd_ps(left, low, sums[i].low),
-                 _mm256_fmadd_ps(left, high, sums[i].high)};
-    }
-  }
-#pragma GCC unroll 6
-  for (int i = 0; i < rows; ++i) {
-    _mm256_storeu_ps(c[row + i] + col, sums[i].low);
-    _mm256_storeu_ps(c[row + i] + col + 8, sums[i].high);
-  }
-}
-
-/// Returns how many of the leading columns it has done.
-int multiply_in_tiles(const Block& a, const Block& b, const Block& c) {
-  if (!use_avx2()) return 0;
-  int col = 0;
-  for (; col + tile_cols <= c.cols; col += tile_cols) {
-    int row = 0;
-    for (; row + 6 <= c.rows; row += 6) multiply_tile<6>(a, b, c, row, col);
-    for (; row + 4 <= c.rows; row += 4) multiply_tile<4>(a, b, c, row, col);
-    for (; row < c.rows; ++row) multiply_tile<1>(a, b, c, row, col);
-  }
-  return col;
-}
-#else
-int multiply_in_tiles(const Block& /*a*/, const Block& /*b*/, const Block& /*c*/) { return 0; }
-#endif
 
 void multiply_as_given(const Block& a, const Block& b, const Block& c, Format accumulate) {
   const int done = accumulate == Format::float32 ? multiply_in_tiles(a, b, c) : 0;

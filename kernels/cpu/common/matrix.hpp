@@ -25,14 +25,16 @@ struct Block {
   }
 };
 
-/// Starts as zeros. Rows are padded to a whole number of Lanes.
+/// Starts as zeros. Rows start on cache lines, and are padded to a whole number of Lanes.
 class Matrix : public Block {
  public:
   Matrix(Index row_count, Index col_count)
       : Block{nullptr, static_cast<int>(row_count), static_cast<int>(col_count),
-              ceil_div(col_count, lane_count) * lane_count},
-        storage_(static_cast<std::size_t>(row_count * stride)) {
-    data = storage_.data();
+              stride_for(col_count)},
+        storage_(static_cast<std::size_t>(row_count * stride + line_floats)) {
+    const auto misplaced =
+        reinterpret_cast<std::uintptr_t>(storage_.data()) / sizeof(float) % line_floats;
+    data = storage_.data() + (line_floats - misplaced);
   }
   Matrix(const Matrix&) = delete;
   Matrix& operator=(const Matrix&) = delete;
@@ -40,6 +42,13 @@ class Matrix : public Block {
   void clear() { std::ranges::fill(storage_, 0.0F); }
 
  private:
+  static constexpr int line_floats = 16;
+
+  /// An odd number of lines spreads a column over all the sets of a cache.
+  static constexpr Index stride_for(Index col_count) {
+    return ceil_div(col_count, lane_count) * lane_count + line_floats;
+  }
+
   std::vector<float> storage_;
 };
 

@@ -68,12 +68,13 @@ def test_any_number_of_threads(threads):
     assert digests_with(threads) == digests_with("1")
 
 
-def test_the_baseline_instruction_set():
-    if _core.cpu_instruction_set() == "baseline":
-        pytest.skip("this process has no other instruction set to compare with")
-    environment = os.environ | {"LASTBIT_CPU_ISA": "baseline"}
+@pytest.mark.parametrize("limit", ["baseline", "avx2"])
+def test_a_lesser_instruction_set(limit):
+    if _core.cpu_instruction_set() in ("baseline", limit):
+        pytest.skip("this process has no better instruction set to compare with")
+    environment = os.environ | {"LASTBIT_CPU_ISA": limit}
     printed = subprocess.check_output([sys.executable, __file__], env=environment)
-    assert json.loads(printed) == ["baseline", digests_with("1")]
+    assert json.loads(printed) == [limit, digests_with("1")]
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "1025", "two", "2.5", "4 cores"])

@@ -232,6 +232,18 @@ def test_a_nan_reaches_only_the_later_tokens_of_its_own_head(name, precision):
     assert (np.isnan(oracle.gated_delta_rule(**case, precision=precision)[0]) == expected).all()
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "g", "beta", "initial_state"])
+@pytest.mark.parametrize("scale", [1e-310, 1e-160, 1e-30, 1e4, 1e160])
+def test_no_precision_is_worse_than_a_lower_one_at_any_scale(name, scale):
+    case = gdn_case(tokens=3, heads=1, key_heads=1)
+    case[name] = case[name].astype(np.float64) * (min(scale, 1e4) if name == "g" else scale)
+    expected = rounded(delta_rule(**widened(case))[0])
+    for precision in PRECISIONS:
+        values, errors = oracle.gated_delta_rule(**case, precision=precision, estimate_error=True)
+        assert (errors[0] != 0)[values[0] != expected].all()
+        assert precision == 53 or values[0].tolist() == expected.tolist()
+
+
 @functools.cache
 def differences(name):
     """The upstream gradients, and each input's by central differences that are good to 2^-390."""
