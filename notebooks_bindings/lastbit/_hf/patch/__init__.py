@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 
+from lastbit._base.profiles import FLA_PROFILE
+
 from . import binding
 from .gdn_chosen import Arithmetic, ChosenSwap
-from .gdn_swap import GdnSwap, is_rule
+from .gdn_fla import FlaSwap
+from .gdn_swap import GdnSwap, fla_within, is_rule
 from .rope_swap import RopeSwap, is_rope
 from .swap import Record, Swap
 
@@ -80,7 +83,9 @@ def patch(
             the model's results, since eager on a CPU adds in other orders.
         rule: "recurrent" gives every call of the gated delta rule one arithmetic: the recurrent
             rule's, in the profile "invariant-1". Training, prefill and decode then agree.
-        profile: Compute the gated delta rule in this profile, on any device that it has.
+        profile: Compute the gated delta rule in this profile, on any device that it has. In a
+            model that calls FLA, "fla-0.6-hopper" changes no bit, and leaves to FLA the calls that
+            it cannot serve.
         plan: Compute it on the CPU under these keywords of `lastbit.simulate.gated_delta_rule`,
             such as {"state": "bfloat16"}. A plan has no gradients.
 
@@ -101,6 +106,8 @@ def patch(
             return RopeSwap(function, record)
         if chosen.is_the_models_own():
             return GdnSwap(name, function, current, record, gpu_bits or profile is not None)
+        if profile == FLA_PROFILE and fla_within(current):
+            return FlaSwap(name, function, current, record)
         return ChosenSwap(name, function, current, record, chosen)
 
     with ExitStack() as undo:
@@ -117,7 +124,8 @@ def patch(
             packages = " and ".join(sorted(set(record.replaced.values())))
             warnings.warn(
                 f"lastbit.patch replaces {packages} in this model: the gated delta rule now has "
-                "eager's bits, and a call that stays eager runs HF's own code",
+                "eager's bits, and a call that stays eager runs HF's own code. "
+                f"profile={FLA_PROFILE!r} keeps FLA's bits",
                 stacklevel=2,
             )
         return Patch(record, undo.pop_all())

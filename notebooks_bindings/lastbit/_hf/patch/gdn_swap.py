@@ -60,6 +60,11 @@ def _is_fla(x: Any) -> bool:
     return callable(x) and str(getattr(x, "__module__", "")).partition(".")[0] == "fla"
 
 
+def fla_within(function: Any) -> Any:
+    """FLA's function, if one of HF's calls it, and otherwise None."""
+    return next(filter(_is_fla, _held_by(function)), None)
+
+
 def _matmuls_use_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     if hasattr(matmul, "fp32_precision"):  # once this is set, torch refuses to read the old flag
@@ -78,7 +83,7 @@ class GdnSwap(Swap):
         self.gpu_bits = gpu_bits
         self.profile = profile_for(getattr(sys.modules.get("transformers"), "__version__", None))
         self.has_kernels = _core.profiles[self.profile].on_gpu
-        if any(map(_is_fla, _held_by(current))):
+        if fla_within(current):
             record.replaced[self.title] = "FLA"
 
     def call(self, given: dict[str, Any]) -> Any:
@@ -174,15 +179,17 @@ class GdnSwap(Swap):
         inputs, options = self._arguments(call)
         return _core.chunk_gated_delta_rule_backward(BackwardInputs(*inputs, *upstream), options)
 
-    def _require_parity(self, call: Call) -> None:
-        state = call.initial_state
+    def _require_envelope(self, call: Call) -> None:
         try:
             gap = self.launch(_core.gdn_parity_gap, self.rule, *self._arguments(call), count=False)
         except (TypeError, ValueError) as error:
             gap = str(error)
         if gap:
             raise StaysEager(f"it is outside the envelope: {gap}")
-        if state is not None and not state.is_contiguous():
+
+    def _require_parity(self, call: Call) -> None:
+        self._require_envelope(call)
+        if call.initial_state is not None and not call.initial_state.is_contiguous():
             raise StaysEager("eager's final state would keep the initial state's unusual strides")
         if self.rule == "chunked" and call.query.is_cuda and _matmuls_use_tf32():
             raise StaysEager("TF32 is on, which changes eager's matmuls")
@@ -202,7 +209,7 @@ class GdnSwap(Swap):
 
         def test_each() -> None:
             for shape in _TEST_SHAPES[self.rule]:
-                test(_test_call(like, *shape, *sizes))
+                test(seeded_call(like, *shape, *sizes))
 
         self.tested((test.__name__, *kind), test_each, q.device, autocast)
 
@@ -217,7 +224,7 @@ class GdnSwap(Swap):
         _require_same(names, ours, self._eager_gradients(call, upstream))
 
 
-def _test_call(
+def seeded_call(
     like: Call, batch: int, key_heads: int, tokens: int, key_size: int, value_size: int, group: int
 ) -> Call:
     case = cases.gated_delta_rule(
