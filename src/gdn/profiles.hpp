@@ -29,7 +29,7 @@ struct ProfileRow {
   Envelope* envelope = nullptr;
   /// How it differs within the eager pipeline. `chunk` and `scale` are set for each call.
   arith::GdnPlan plan{};
-  /// `lastbit::simulate` refuses a profile with a pipeline of its own.
+  /// `lastbit::simulate` has no plans or stages for a profile with a pipeline of its own.
   Pipeline* pipeline = run_eager_pipeline;
 };
 

@@ -22,6 +22,12 @@ void check_precisions(const Precisions& precisions) {
   }
 }
 
+bool changes_anything(const Precisions& p) {
+  const auto narrow = [](Format format) { return format != Format::float32; };
+  return narrow(p.state) || narrow(p.operands) || narrow(p.accumulate) || narrow(p.inverse) ||
+         p.method != Inverse::solve;
+}
+
 }  // namespace
 
 std::int64_t chunk_count(const GdnInputs& inputs, std::int64_t chunk_size) {
@@ -46,9 +52,10 @@ void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outp
   check_precisions(precisions);
   const Index chunks = chunk_count(inputs, options.chunk_size);
   const GdnProblem problem = gdn_problem(inputs, outputs, options, Floats::up_to_32);
-  if (row_of(options.profile).pipeline != run_eager_pipeline) {
+  Pipeline* const pipeline = row_of(options.profile).pipeline;
+  if (pipeline != run_eager_pipeline && (changes_anything(precisions) || any_stage_given(stages))) {
     fail("profile: got ", name_of(options.profile),
-         ", which has a pipeline of its own, wanted one of eager's to simulate");
+         ", which has a pipeline of its own, wanted one of eager's for a plan or for stages");
   }
   if (rule == Rule::recurrent && any_stage_given(stages)) {
     fail("stages: got arrays, wanted none with the recurrent rule, which has no stages");
@@ -56,6 +63,7 @@ void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outp
   check_stages(stages, problem, chunks, options.chunk_size, Floats::up_to_32);
   protect_outputs(call, problem);
   protect_stages(call, stages);
+  if (pipeline != run_eager_pipeline) return pipeline(rule, problem, options, context);
   const arith::GdnPlan plan = plan_for(options, problem, options.chunk_size);
   if (rule == Rule::chunked) return cpu::chunked_gdn(problem, plan, precisions, stages, context);
   cpu::recurrent_gdn(problem, plan, precisions.state, context);
