@@ -39,15 +39,15 @@ inline constexpr std::array dot_kinds{
 
 /// c + a b, with a and c of `size` rows, and b and c of `size` columns.
 struct DotProducts {
-  static constexpr int size = 256;
+  int size;
   Format format;
   int depth;
   std::vector<float> a;
   std::vector<float> b;
   std::vector<float> c;
 
-  DotProducts(Format operands, int kind_number, Index seed)
-      : format(operands), depth(operands == Format::tf32 ? 8 : 16) {
+  DotProducts(Format operands, int kind_number, Index seed, int rows = 128)
+      : size(rows), format(operands), depth(operands == Format::tf32 ? 8 : 16) {
     const DotKind& kind = dot_kinds[kind_number];
     std::mt19937_64 random(seed * dot_kinds.size() + kind_number);
     const auto draw = [&](int count, int exponent, int spread) {
@@ -69,8 +69,10 @@ struct DotProducts {
     const int spread = half ? std::min(kind.spread, 16) : kind.spread;
     a = draw(size * depth, in_range(kind.a), spread);
     b = draw(size * depth, in_range(kind.b), spread);
-    c = draw(size * size, kind.c + in_range(kind.a) - kind.a + in_range(kind.b) - kind.b,
-             kind.spread);
+    // Drawing takes longer than multiplying, so a prime number of accumulators repeats.
+    c = draw(4099, kind.c + in_range(kind.a) - kind.a + in_range(kind.b) - kind.b, kind.spread);
+    c.resize(size * size);
+    for (std::size_t i = 4099; i < c.size(); ++i) c[i] = c[i - 4099];
     for (int i = 0; kind.cancelling && i < size * depth; i += 2) {
       a[i + 1] = -a[i];
       const int k = i % depth;

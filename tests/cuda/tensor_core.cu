@@ -14,12 +14,12 @@
 namespace lastbit::test {
 namespace {
 
-constexpr int size = DotProducts::size;
+constexpr int largest = 1024;
 /// Of each format and kind. With three formats that makes 1.13e9 dot products.
-constexpr Index batches = 640;
+constexpr Index batches = 40;
 
 /// c += a b, one instruction for each warp's 16 x 8 of c.
-__global__ void product_kernel(Format format, const float* a, const float* b, float* c) {
+__global__ void product_kernel(Format format, int size, const float* a, const float* b, float* c) {
   const int depth = format == Format::tf32 ? 8 : 16;
   const int row = blockIdx.x / (size / 8) * 16 + threadIdx.x / 4;
   const int first_col = blockIdx.x % (size / 8) * 8;
@@ -48,7 +48,7 @@ __global__ void product_kernel(Format format, const float* a, const float* b, fl
 /// Runs batches on the GPU, for one thread of the CPU.
 class Hardware {
  public:
-  Hardware() { cuda::check(cudaMalloc(&memory_, 3 * bytes), "allocating"); }
+  Hardware() { cuda::check(cudaMalloc(&memory_, 3 * floats * sizeof(float)), "allocating"); }
   ~Hardware() { cudaFree(memory_); }
 
   std::vector<float> results(const DotProducts& x) const {
@@ -56,17 +56,19 @@ class Hardware {
     for (const auto* values : {&x.a, &x.b, &x.c}) {
       cuda::check(cudaMemcpy(to, values->data(), values->size() * sizeof(float), cudaMemcpyDefault),
                   "copying");
-      to += size * size;
+      to += floats;
     }
-    float* c = memory_ + 2 * size * size;
-    product_kernel<<<size / 16 * size / 8, 32>>>(x.format, memory_, memory_ + size * size, c);
-    std::vector<float> sums(size * size);
-    cuda::check(cudaMemcpy(sums.data(), c, bytes, cudaMemcpyDefault), "multiplying");
+    float* c = memory_ + 2 * floats;
+    product_kernel<<<x.size / 16 * x.size / 8, 32>>>(x.format, x.size, memory_, memory_ + floats,
+                                                     c);
+    std::vector<float> sums(x.c.size());
+    cuda::check(cudaMemcpy(sums.data(), c, sums.size() * sizeof(float), cudaMemcpyDefault),
+                "multiplying");
     return sums;
   }
 
  private:
-  static constexpr std::size_t bytes = size * size * sizeof(float);
+  static constexpr std::size_t floats = largest * largest;
   float* memory_ = nullptr;
 };
 
@@ -75,7 +77,7 @@ Index count_differences(Format format, int kind) {
   parallel_for(batches, 1e6, {}, [&](Index begin, Index end, Ticker&) {
     const Hardware hardware;
     for (Index seed = begin; seed < end; ++seed) {
-      DotProducts x(format, kind, seed);
+      DotProducts x(format, kind, seed, largest);
       const std::vector<float> wanted = hardware.results(x);
       const std::vector<float> got = x.modelled();
       for (std::size_t i = 0; i < got.size(); ++i) {
@@ -113,7 +115,7 @@ int main(int argc, char** argv) try {
       const lastbit::Index count = count_differences(format, kind);
       std::printf("%s, %s: %td of %td dot products differ\n",
                   names_of(format)[static_cast<int>(format)].data(), dot_kinds[kind].name, count,
-                  batches * size * size);
+                  batches * largest * largest);
       std::fflush(stdout);
       wrong += count;
     }
