@@ -30,10 +30,10 @@ def test_a_packed_sequence_has_the_bits_that_it_has_alone(rule, device):
         lb.assert_bit_equal([out[:, own], final[n : n + 1]], expected)
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize(("size", "heads"), [(64, 4), (128, 4), (64, 72)])
 @pytest.mark.parametrize("rule", RULES)
-def test_strides_change_no_bit(rule, size, device):
-    inputs = case(device, key_size=size)
+def test_strides_change_no_bit(rule, size, heads, device):
+    inputs = case(device, key_size=size, heads=heads)
     turned = {
         name: inputs[name].transpose(1, -1).contiguous().transpose(1, -1)
         for name in (*PER_TOKEN, "initial_state")
@@ -41,9 +41,10 @@ def test_strides_change_no_bit(rule, size, device):
     lb.assert_bit_equal(rule(**inputs | turned, profile=FLA), rule(**inputs, profile=FLA))
 
 
+@pytest.mark.parametrize("heads", [4, 24])
 @pytest.mark.parametrize("rule", RULES)
-def test_a_pool_is_updated_in_place(rule, device):
-    inputs = case(device, batch=3, tokens=5)
+def test_a_pool_is_updated_in_place(rule, heads, device):
+    inputs = case(device, batch=3, tokens=5, heads=heads)
     out, final = rule(**inputs, profile=FLA)
     pool = torch.ones(4, *final.shape[1:], device=device)
     pool[[3, 0]] = inputs["initial_state"][[0, 2]]
@@ -52,6 +53,19 @@ def test_a_pool_is_updated_in_place(rule, device):
     lb.assert_bit_equal([pooled[[0, 2]], pool[[3, 0]]], [out[[0, 2]], final[[0, 2]]])
     assert not pooled[1].any()
     assert (pool[1:3] == 1).all()
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_token_by_token_has_the_bits_of_one_call(dtype, size, device):
+    inputs = case(device, batch=2, tokens=3, key_size=size, dtype=dtype)
+    outs, state = [], inputs["initial_state"]
+    for t in range(3):
+        token = {name: inputs[name][:, t : t + 1] for name in PER_TOKEN} | {"initial_state": state}
+        out, state = lb.recurrent_gated_delta_rule(**inputs | token, profile=FLA)
+        outs.append(out)
+    expected = lb.recurrent_gated_delta_rule(**inputs, profile=FLA)
+    lb.assert_bit_equal([torch.cat(outs, 1), state], expected)
 
 
 @pytest.mark.parametrize("name", [*PER_TOKEN, "initial_state"])
@@ -87,10 +101,19 @@ def test_a_gradient_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
-def test_segments_change_no_bit(packed):
-    """The records of 96 heads fill the scratch memory in 23 chunks; those of 2 heads never do."""
-    inputs = case("cuda", tokens=3000, heads=96, key_heads=96, key_size=128, with_state=False)
-    inputs["cu_seqlens"] = [0, 70, 2000, 3000] if packed else None
+@pytest.mark.parametrize(
+    ("tokens", "heads", "size", "dtype"),
+    [
+        (8300, 18, 128, "bfloat16"),  # two kernels, in two segments
+        (300, 96, 128, "bfloat16"),  # the fused kernel, here and below
+        (330, 96, 128, "float16"),
+        (330, 96, 64, "bfloat16"),
+    ],
+)
+def test_each_form_of_the_kernels_has_the_twins_bits(tokens, heads, size, dtype, packed):
+    shape = {"tokens": tokens, "heads": heads, "key_heads": heads, "key_size": size}
+    inputs = case("cuda", **shape, dtype=dtype, with_state=False)
+    inputs["cu_seqlens"] = [0, 70, 70, 71, tokens] if packed else None
     out, final = lb.chunk_gated_delta_rule(**inputs, profile=FLA)
     two_heads = inputs | {name: inputs[name][:, :, -2:].cpu() for name in PER_TOKEN}
     expected = lb.chunk_gated_delta_rule(**two_heads, profile=FLA)
@@ -128,3 +151,21 @@ def test_a_plan_with_a_tensor_core_cuts_its_sums_toward_zero():
 def test_a_tensor_core_needs_narrow_operands_and_a_wide_sum(plan):
     with pytest.raises(ValueError, match="for a tensor core"):
         lb.simulate.gated_delta_rule(**case(), product="tensor_core", **plan)
+
+
+def test_simulate_gives_the_profiles_bits_but_takes_no_plan_for_it():
+    inputs = case() | {"profile": FLA}
+    lb.assert_bit_equal(lb.simulate.gated_delta_rule(**inputs), lb.chunk_gated_delta_rule(**inputs))
+    with pytest.raises(ValueError, match="pipeline of its own"):
+        lb.simulate.gated_delta_rule(**inputs, state="bfloat16")
+
+
+@pytest.mark.filterwarnings("ignore::lastbit.ParityWarning")
+@pytest.mark.parametrize(("profile", "passes"), [(FLA, True), ("hf-5.17-hopper", False)])
+def test_the_checker_holds_a_kernel_to_these_bits(profile, passes):
+    def kernel(q, k, v, **options):
+        return lb.chunk_gated_delta_rule(q, k, v, **options, profile=profile)
+
+    options = {"dtypes": "bfloat16", "sizes": [(64, 64)], "save_to": False, "progress": False}
+    verdict = lb.check("gated_delta_rule", kernel, exact=f"{FLA}/chunked", **options)
+    assert (verdict.ok, f"{FLA}/chunked" in verdict.recipes) == (passes, passes)

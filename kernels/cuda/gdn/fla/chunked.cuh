@@ -1,8 +1,12 @@
-// FLA's chunked rule as two kernels, whose result kernels/cpu/gdn/fla/chunked.cpp defines.
-// `prepare` does all that is independent of the state, for every chunk at once, and leaves a record
-// for each chunk of each head. `scan` then carries the state through the records in order.
+// FLA's chunked rule, whose result kernels/cpu/gdn/fla/chunked.cpp defines. For each chunk of each
+// head, a *record* is built of all that is independent of the state (record_builder.cuh). The state
+// is then taken through the records in order (state_columns.cuh).
+//
+// With many heads, one kernel does both (fused.cu). With few, that would leave most of the GPU
+// idle, so prepare.cu builds all records at once, and passes them to scan.cu through memory.
 #pragma once
 
+#include "kernels/cuda/common/compact.cuh"
 #include "kernels/cuda/gdn/fla/fla.hpp"
 #include "kernels/cuda/gdn/fla/hopper.cuh"
 #include "kernels/cuda/gdn/segments.cuh"
@@ -26,11 +30,20 @@ struct Record {
   SharedTile scores;
   std::array<SharedTile, tiles> u;
 };
-static_assert(sizeof(Record<2>) == 73 * 1024, "a multiprocessor holds three");
+static_assert(sizeof(Record<2>) == 73 * 1024);
+
+/// How many records a multiprocessor has room for.
+inline constexpr int stages = 3;
+
+__device__ __forceinline__ int tokens_of_chunk(const Sequence& sequence, Index number) {
+  return static_cast<int>(std::min<Index>(sequence.length - number * chunk, Index{chunk}));
+}
 
 struct ChunkedParams {
   GdnProblem problem;
   arith::fla::Plan plan;
+  Divisor heads;
+  Divisor heads_per_key;
   Segment segment;
   void* records;   ///< [segment's chunks][Hv]
   View carry;      ///< [slots, Hv, K, V]: states between segments
@@ -51,6 +64,7 @@ void with_shape(const GdnProblem& problem, const Visit& visit) {
   with_size(arith::BFloat16{});
 }
 
+void launch_fused(const Launcher& launcher, const ChunkedParams& params);
 void launch_prepare(const Launcher& launcher, const ChunkedParams& params);
 void launch_scan(const Launcher& launcher, const ChunkedParams& params);
 

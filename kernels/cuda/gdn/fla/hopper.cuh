@@ -5,6 +5,7 @@
 // 2 (l % 4) and the next. A *warpgroup* is four warps, each with 16 rows of a 64-row matrix.
 #pragma once
 
+#include "kernels/cuda/common/barrier.cuh"
 #include "kernels/cuda/common/warp.cuh"
 
 namespace lastbit::cuda::fla {
@@ -183,11 +184,13 @@ __device__ __forceinline__ void start_product(Accumulator& c, const Operand& a, 
   }
 }
 
-/// A barrier of the block, after which products and bulk copies see what its threads wrote to
-/// shared memory.
+/// After this and a barrier, products and bulk copies see what this thread wrote to shared memory.
 __device__ __forceinline__ void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
+}
+
+__device__ __forceinline__ void sync_warpgroup() {
+  NamedBarrier<warpgroup_size>{1 + warp_index() / 4}.sync();
 }
 
 /// Starts a bulk copy from shared to global memory.

@@ -179,11 +179,11 @@ struct InverseScratch {
 };
 
 /// The warp's rows of the inverse, rounded to T. Row i of L is row i of `decayed` times beta[i].
-/// The whole block calls this.
+/// The whole warpgroup calls this.
 template <class T>
 __device__ __forceinline__ Operand invert_chunk(const Accumulator& decayed, RowFactors beta,
                                                 bool even_then_odd, InverseScratch& scratch) {
-  const int warp = warp_in_group();
+  const int warp = uniform_warp_index() % 4;
   const bool lower_half = warp >= 2;
   const bool odd = warp % 2 == 1;
   // The warp's two squares of the 32 x 32 block on the diagonal.
@@ -197,7 +197,7 @@ __device__ __forceinline__ Operand invert_chunk(const Accumulator& decayed, RowF
   if (lower_half) {
     unrolled<2>([&](int j) { scratch.l21[warp - 2][j].put(split_bf16(decayed[j], beta)); });
   }
-  __syncthreads();
+  sync_warpgroup();
 
   Splits<2> rows{m_split};  // of that block's inverse
   std::array<PackedSquare, 2> rounded{pack<T>(m)};
@@ -208,7 +208,7 @@ __device__ __forceinline__ Operand invert_chunk(const Accumulator& decayed, RowF
     rounded = {pack<T>(below), pack<T>(m)};
     if (!lower_half) scratch.below_first.put(rows[0]);
   }
-  __syncthreads();
+  sync_warpgroup();
   if (!lower_half) return {rounded[0], rounded[1]};
 
   Splits<2> half;

@@ -1,243 +1,29 @@
-// The first kernel. One warpgroup builds one record in shared memory, in place, and copies it out.
-// A multiprocessor holds three, so that one's arithmetic hides the others' copies.
-#include "kernels/cuda/common/async_copy.cuh"
-#include "kernels/cuda/gdn/fla/chunked.cuh"
-#include "kernels/cuda/gdn/fla/inverse.cuh"
+// The first of two kernels. A block builds one record and copies it out. A multiprocessor holds
+// three blocks, so that one's arithmetic hides the others' copies.
+#include "kernels/cuda/gdn/fla/record_builder.cuh"
 
 namespace lastbit::cuda::fla {
 namespace {
 
-using arith::add_rn;
-using arith::ex2_approx;
-using arith::mul_rn;
-using arith::sub_rn;
-
 template <class T, int tiles>
-class Prepare {
- public:
-  __device__ Prepare(const ChunkedParams& params, const Sequence& tokens, Index head)
-      : params_(params), in_(params.problem.in), tokens_(tokens), head_(head) {}
-
-  __device__ __forceinline__ void run(Record<tiles>& result) {
-    const GdnSizes& sizes = params_.problem.sizes;
-    const unsigned key_head = static_cast<unsigned>(head_) *
-                              static_cast<unsigned>(sizes.key_heads) /
-                              static_cast<unsigned>(sizes.value_heads);
-    load(in_.k, key_head, params_.k_grouped, record_.k);
-    load(in_.q, key_head, params_.q_grouped, record_.q);
-    load(in_.v, head_, params_.v_grouped, record_.u);
-    if (thread_ < warp_size) find_decays();
-    wait_for_block_copies();
-    scale_rows();
-    publish_shared();
-
-    constexpr unsigned ready = offsetof(Record<tiles>, w);
-    if (thread_ == 0) start_store(&result, &record_, ready);
-    solve();
-    publish_shared();
-    if (thread_ == 0) {
-      start_store(&result.w, &record_.w, sizeof(Record<tiles>) - ready);
-      wait_for_stores();
-    }
-  }
-
- private:
-  using Tiles = std::array<SharedTile, tiles>;
-  using Piece = Packed<T, 8>;
-  static constexpr int pieces_across = 8 * tiles;
-  static constexpr int rows_at_once = warpgroup_size / pieces_across;
-
-  /// This thread's piece of a row.
-  __device__ __forceinline__ T* own_piece(Tiles& x, int row) const {
-    const int piece = thread_ % pieces_across;
-    return reinterpret_cast<T*>(&x[piece / 8].piece(row, piece % 8));
-  }
-
-  /// Starts to bring in the chunk's rows of q, k or v, with zeros past the last token.
-  __device__ __forceinline__ void load(const View& view, Index head, bool grouped,
-                                       Tiles& to) const {
-    const T* first = elements<const T>(view) + view.offset(tokens_.row, tokens_.start, head);
-    if (grouped) {
-#pragma unroll
-      for (int i = 0; i < chunk; i += rows_at_once) {
-        const int row = i + thread_ / pieces_across;
-        const bool real = row < tokens_.length;
-        copy_async_or_clear(
-            own_piece(to, row),
-            first + (real ? row * view.strides[1] : 0) + thread_ % pieces_across * 8, real);
-      }
-      return;
-    }
-    // Neighbouring threads take neighbouring tokens, as those are adjacent after a convolution.
-    const int row = thread_ % chunk;
-#pragma unroll 2
-    for (int piece = thread_ / chunk; piece < pieces_across; piece += warpgroup_size / chunk) {
-      Piece x{};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (row >= tokens_.length) continue;
-        const T value = first[row * view.strides[1] + (8 * piece + i) * view.strides[3]];
-        x.words[i / 2] |= std::uint32_t{value.bits} << (i % 2 * 16);
-      }
-      x.put(reinterpret_cast<T*>(&to[piece / 8].piece(row, piece % 8)));
-    }
-  }
-
-  /// For one warp. A lane takes one token of each half of the chunk.
-  __device__ __forceinline__ void find_decays() const {
-    Floats<2> gamma{};
-    Floats<2> beta{};
-    unrolled<2>([&](int half) {
-      const Index t = half * warp_size + thread_;
-      if (t >= tokens_.length) return;
-      gamma[half] = arith::load(in_.g, in_.g.offset(tokens_.row, tokens_.start + t, head_));
-      beta[half] = arith::load(in_.beta, in_.beta.offset(tokens_.row, tokens_.start + t, head_));
-    });
-#pragma unroll
-    for (int distance = 1; distance < warp_size; distance *= 2) {
-      unrolled<2>([&](int half) {
-        const float before = __shfl_up_sync(all_lanes, gamma[half], distance);
-        if (thread_ >= distance) gamma[half] = add_rn(gamma[half], before);
-      });
-    }
-    gamma[1] = add_rn(gamma[1], __shfl_sync(all_lanes, gamma[0], warp_size - 1));
-    unrolled<2>([&](int half) { gamma[half] = mul_rn(gamma[half], arith::fla::log2e); });
-    const auto last = static_cast<int>(tokens_.length - 1);
-    const float total = __shfl_sync(all_lanes, last < warp_size ? gamma[0] : gamma[1], last);
-    unrolled<2>([&](int half) {
-      const int t = half * warp_size + thread_;
-      record_.gamma[t] = gamma[half];
-      record_.beta[t] = beta[half];
-      record_.from_start[t] = ex2_approx(gamma[half]);
-      record_.to_end[t] = ex2_approx(sub_rn(total, gamma[half]));
-    });
-  }
-
-  __device__ __forceinline__ static Floats<8> times(const Floats<8>& x, float factor) {
-    return square_of([&](int i) { return mul_rn(x[i], factor); });
-  }
-
-  __device__ __forceinline__ static Floats<8> rounded(const Floats<8>& x) {
-    return Piece::of(x).floats();
-  }
-
-  /// This thread's piece of a normalised row.
-  __device__ __forceinline__ static Floats<8> normalised(const Floats<8>& x) {
-    const auto own = [&](int i) { return x[i]; };
-    const float sum =
-        warp_fold<pieces_across>(arith::fla::chain(arith::fla::chunked_norm_run, own, own));
-    return times(x, arith::fla::norm_factor(sum));
-  }
-
-  /// Normalises q and k, and puts k beta 2^gamma in W's place and v beta in U's.
-  __device__ __forceinline__ void scale_rows() const {
-    constexpr int together = 4;  // rows, whose shuffles overlap
-#pragma unroll 1
-    for (int first = thread_ / pieces_across; first < chunk; first += together * rows_at_once) {
-      const auto row = [first](int i) { return first + i * rows_at_once; };
-      std::array<Piece, together> q;
-      std::array<Piece, together> k;
-      std::array<Piece, together> v;
-      Floats<together> beta;
-      Floats<together> from_start;
-      unrolled<together>([&](int i) {
-        q[i] = Piece::at(own_piece(record_.q, row(i)));
-        k[i] = Piece::at(own_piece(record_.k, row(i)));
-        v[i] = Piece::at(own_piece(record_.u, row(i)));
-        beta[i] = record_.beta[row(i)];
-        from_start[i] = record_.from_start[row(i)];
-      });
-      if (params_.problem.l2norm) {
-        unrolled<together>([&](int i) {
-          k[i] = Piece::of(normalised(k[i].floats()));
-          k[i].put(own_piece(record_.k, row(i)));
-          store_floats(own_piece(record_.q, row(i)), normalised(q[i].floats()));
-        });
-      }
-      unrolled<together>([&](int i) {
-        Floats<8> weighted = times(k[i].floats(), beta[i]);
-        if (params_.plan.narrow_beta) weighted = rounded(weighted);
-        store_floats(own_piece(record_.w, row(i)), times(weighted, from_start[i]));
-        store_floats(own_piece(record_.u, row(i)), times(v[i].floats(), beta[i]));
-      });
-    }
-  }
-
-  /// Starts c = x k^T.
-  __device__ __forceinline__ void start_scores(Accumulator& c, Tiles& x) const {
-    std::array<Operand, tiles> rows;
-    unrolled<tiles>([&](int i) { rows[i] = load_operand(x[i]); });
-    begin_batch(rows);
-    unrolled<tiles>(
-        [&](int i) { start_product<T, Right::transposed>(c, rows[i], record_.k[i], i > 0); });
-    end_batch();
-  }
-
-  /// Replaces k beta 2^gamma by W and v beta by U, and writes the scores.
-  __device__ __forceinline__ void solve() const {
-    Accumulator keys;
-    Accumulator scores;
-    start_scores(keys, record_.k);
-    start_scores(scores, record_.q);
-    const int first_row = 16 * warp_in_group();
-    const auto of_rows = [&](const Floats<chunk>& x) {
-      return RowFactors{x[first_row + row_of(0)], x[first_row + row_of(2)]};
-    };
-    const RowFactors gamma = of_rows(record_.gamma);
-    wait_for_batches(keys, scores);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int s = i / 8;
-      const int e = i % 8;
-      const int col = 16 * s + col_of(e);
-      const float decay = ex2_approx(sub_rn(gamma[e / 2 % 2], record_.gamma[col]));
-      keys[s][e] = mul_rn(keys[s][e], decay);
-      scores[s][e] = col <= first_row + row_of(e)
-                         ? mul_rn(mul_rn(scores[s][e], decay), params_.plan.scale)
-                         : 0.0F;
-    }
-    const Operand packed_scores = pack<T>(scores);
-
-    static_assert(sizeof(InverseScratch) == sizeof(record_.scores));
-    Operand inverse = invert_chunk<T>(keys, of_rows(record_.beta), params_.plan.narrow_beta,
-                                      reinterpret_cast<InverseScratch&>(record_.scores));
-    const auto apply_inverse = [&](Tiles& x) {
-      std::array<Accumulator, tiles> product;
-      begin_batch(inverse);
-      unrolled<tiles>(
-          [&](int i) { start_product<T, Right::as_stored>(product[i], inverse, x[i], false); });
-      end_batch();
-      wait_for_batches(product);
-      __syncthreads();  // every warp has read the rows that this one now writes
-      unrolled<tiles>([&](int i) { store_operand(x[i], pack<T>(product[i])); });
-    };
-    apply_inverse(record_.w);
-    apply_inverse(record_.u);
-    store_operand(record_.scores, packed_scores);
-  }
-
-  const ChunkedParams& params_;
-  const GdnInputs& in_;
-  Sequence tokens_;
-  Index head_;
-  int thread_ = static_cast<int>(threadIdx.x);
-  Record<tiles>& record_ = shared_as<Record<tiles>>();
-};
-
-template <class T, int tiles>
-__global__ void __launch_bounds__(warpgroup_size, 3)
+__global__ void __launch_bounds__(warpgroup_size, stages)
     prepare_kernel(const __grid_constant__ ChunkedParams params) {
-  const auto heads = static_cast<unsigned>(params.problem.sizes.value_heads);
-  const Index record = blockIdx.x / heads;
+  const Index record = params.heads.quotient(blockIdx.x);
   const Index n = params.segment.sequence_of(record);
   if (n < 0) return;
-  const Sequence sequence = params.problem.sequence(n);
   const Span span = params.segment.span(n);
-  const Index done = (span.first_chunk + record - span.first_record) * chunk;
-  const Sequence tokens{sequence.row, sequence.start + done,
-                        std::min<Index>(sequence.length - done, Index{chunk})};
-  Prepare<T, tiles>(params, tokens, blockIdx.x % heads)
-      .run(static_cast<Record<tiles>*>(params.records)[blockIdx.x]);
+  auto& shared = shared_as<Record<tiles>>();
+  auto& result = static_cast<Record<tiles>*>(params.records)[blockIdx.x];
+  RecordBuilder<T, tiles> builder(params, params.heads.remainder(blockIdx.x));
+  builder.start(shared, params.problem.sequence(n), span.first_chunk + record - span.first_record);
+  builder.normalise();
+  constexpr unsigned ready = offsetof(Record<tiles>, w);
+  if (threadIdx.x == 0) start_store(&result, &shared, ready);
+  builder.solve();
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  start_store(&result.w, &shared.w, sizeof(Record<tiles>) - ready);
+  wait_for_stores();
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // FLA's recurrent rule, whose result kernels/cpu/gdn/fla/recurrent.cpp defines. A warp keeps 16
 // columns of the state in registers and needs no other warp. A thread holds the rows of one chain,
 // so a column's sum is that chain and a butterfly.
+#include "kernels/cuda/common/compact.cuh"
 #include "kernels/cuda/common/warp.cuh"
 #include "kernels/cuda/gdn/fla/fla.hpp"
 #include "kernels/cuda/gdn/sequences.cuh"
@@ -14,45 +15,21 @@ using arith::mul_rn;
 constexpr int warp_cols = 16;
 constexpr int block_warps = 2;
 
-/// The part of a View that the kernel needs. A decode step is so short that it pays for each cache
-/// line of parameters that it reads.
-struct Strided {
-  void* data;
-  std::array<Index, 4> strides;
-
-  static Strided of(const View& view) {
-    return {view.data, {view.strides[0], view.strides[1], view.strides[2], view.strides[3]}};
-  }
-
-  [[nodiscard]] constexpr Index offset(Index a, Index b, Index c, Index d = 0) const {
-    return a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
-  }
-
-  template <class T>
-  [[nodiscard]] constexpr T* at(Index a, Index b, Index c, Index d = 0) const {
-    return static_cast<T*>(data) + offset(a, b, c, d);
-  }
-};
-
 struct RecurrentParams {
   Index tokens;
-  unsigned heads;
-  unsigned heads_per_key;
+  Divisor heads;
+  Divisor heads_per_key;
   float scale;
-  DType g_dtype;
-  DType beta_dtype;
   bool l2norm;
   bool states_grouped;  ///< whether a thread's columns of a state move at once
   bool indexed;         ///< whether there are offsets or slots to look up in `problem`
-  Strided initial_state, q, k, v, g, beta, out, final_state;
+  CompactView initial_state, q, k, v, g, beta, out, final_state;
   GdnProblem problem;
 };
 
-__device__ __forceinline__ float load_gate(const Strided& gate, DType dtype, Index offset) {
-  if (dtype == DType::float32) return static_cast<const float*>(gate.data)[offset];
-  const std::uint16_t bits = static_cast<const std::uint16_t*>(gate.data)[offset];
-  return dtype == DType::float16 ? arith::widen(arith::Float16{bits})
-                                 : arith::widen(arith::BFloat16{bits});
+template <class T>
+__device__ __forceinline__ T& element(char* address) {
+  return *reinterpret_cast<T*>(address);
 }
 
 template <class T, int size, int chains>
@@ -82,7 +59,7 @@ class RecurrentWarp {
       const Floats<cols> out = step(token, q, k);
       if (chain_ != 0) continue;
       unrolled<cols>([&](int j) {
-        *params_.out.at<T>(sequence.row, t, head_, col_ + j) = arith::narrow<T>(out[j]);
+        element<T>(params_.out.at(sequence.row, t, head_, col_ + j)) = arith::narrow<T>(out[j]);
       });
     }
     store_state(slot);
@@ -97,20 +74,20 @@ class RecurrentWarp {
     std::array<T, run_length> q;
     std::array<T, run_length> k;
     std::array<T, cols> v;
-    float g;
-    float beta;
+    std::uint32_t g;  // as stored: nothing waits for a load until its token is due
+    std::uint32_t beta;
   };
 
-  [[nodiscard]] __device__ __forceinline__ Token load(Index row, Index t) const {
-    const unsigned key_head = head_ / params_.heads_per_key;
+  [[nodiscard]] __device__ __forceinline__ Token load(unsigned row, Index t) const {
+    const unsigned key_head = params_.heads_per_key.quotient(head_);
     Token token;
     unrolled<run_length>([&](int i) {
-      token.k[i] = *params_.k.at<T>(row, t, key_head, lane_ * run_length + i);
-      token.q[i] = *params_.q.at<T>(row, t, key_head, lane_ * run_length + i);
+      token.k[i] = element<T>(params_.k.at(row, t, key_head, lane_ * run_length + i));
+      token.q[i] = element<T>(params_.q.at(row, t, key_head, lane_ * run_length + i));
     });
-    unrolled<cols>([&](int j) { token.v[j] = *params_.v.at<T>(row, t, head_, col_ + j); });
-    token.g = load_gate(params_.g, params_.g_dtype, params_.g.offset(row, t, head_));
-    token.beta = load_gate(params_.beta, params_.beta_dtype, params_.beta.offset(row, t, head_));
+    unrolled<cols>([&](int j) { token.v[j] = element<T>(params_.v.at(row, t, head_, col_ + j)); });
+    token.g = params_.g.load_bits(params_.g.at(row, t, head_));
+    token.beta = params_.beta.load_bits(params_.beta.at(row, t, head_));
     return token;
   }
 
@@ -147,13 +124,13 @@ class RecurrentWarp {
 
   __device__ __forceinline__ Floats<cols> step(const Token& token, const Weights& q,
                                                const Weights& k) {
-    const float decay = arith::fla::token_decay(token.g);
+    const float decay = arith::fla::token_decay(widen_bits(params_.g.dtype, token.g));
+    const float beta = widen_bits(params_.beta.dtype, token.beta);
     for_state([&](int i, int j) { state_[i][j] = mul_rn(state_[i][j], decay); });
     const Floats<rows> key = own_weights(k);
     Floats<cols> delta = read(key);
-    unrolled<cols>([&](int j) {
-      delta[j] = mul_rn(arith::sub_rn(arith::widen(token.v[j]), delta[j]), token.beta);
-    });
+    unrolled<cols>(
+        [&](int j) { delta[j] = mul_rn(arith::sub_rn(arith::widen(token.v[j]), delta[j]), beta); });
     for_state([&](int i, int j) { state_[i][j] = arith::fma_rn(key[i], delta[j], state_[i][j]); });
     return read(own_weights(q));
   }
@@ -165,29 +142,34 @@ class RecurrentWarp {
   }
 
   __device__ __forceinline__ void load_state(Index slot) {
-    const Strided& view = params_.initial_state;
+    const CompactView& view = params_.initial_state;
     if (view.data == nullptr) return;
-    const float* first = view.at<float>(slot, head_, chain_, col_);
+    char* first = view.at(slot, head_, chain_, col_);
     const Index step = chains * view.strides[2];
     if (params_.states_grouped) {
 #pragma unroll
-      for (int i = 0; i < rows; ++i) state_[i] = load_floats<cols>(first + i * step);
+      for (int i = 0; i < rows; ++i)
+        state_[i] = load_floats<cols>(&element<float>(first + i * step));
     } else {
-      for_state([&](int i, int j) { state_[i][j] = first[i * step + j * view.strides[3]]; });
+      for_state([&](int i, int j) {
+        state_[i][j] = element<float>(first + i * step + j * view.strides[3]);
+      });
     }
     for_state([&](int i, int j) { state_[i][j] = add_rn(state_[i][j], 0); });
   }
 
   __device__ __forceinline__ void store_state(Index slot) const {
-    const Strided& view = params_.final_state;
+    const CompactView& view = params_.final_state;
     if (view.data == nullptr) return;
-    float* first = view.at<float>(slot, head_, chain_, col_);
+    char* first = view.at(slot, head_, chain_, col_);
     const Index step = chains * view.strides[2];
     if (params_.states_grouped) {
 #pragma unroll
-      for (int i = 0; i < rows; ++i) store_floats(first + i * step, state_[i]);
+      for (int i = 0; i < rows; ++i) store_floats(&element<float>(first + i * step), state_[i]);
     } else {
-      for_state([&](int i, int j) { first[i * step + j * view.strides[3]] = state_[i][j]; });
+      for_state([&](int i, int j) {
+        element<float>(first + i * step + j * view.strides[3]) = state_[i][j];
+      });
     }
   }
 
@@ -208,8 +190,8 @@ __global__ void __launch_bounds__(block_warps* warp_size, chains == 8 ? 8 : 4)
   alignas(16) __shared__ std::array<std::array<typename Warp::Weights, 2>, block_warps> weights;
 
   const auto first_col = static_cast<int>(blockIdx.x % blocks_across * block_cols);
-  const unsigned head = blockIdx.x / blocks_across % params.heads;
-  const unsigned n = blockIdx.x / blocks_across / params.heads;
+  const unsigned head = params.heads.remainder(blockIdx.x / blocks_across);
+  const unsigned n = params.heads.quotient(blockIdx.x / blocks_across);
   Sequence sequence{n, 0, params.tokens};
   Index slot = n;
   if (params.indexed) {
@@ -240,22 +222,20 @@ void recurrent_gdn(const GdnProblem& problem, const arith::fla::Plan& plan,
   const GdnOutputs& out = problem.out;
   RecurrentParams params{
       .tokens = sizes.tokens,
-      .heads = static_cast<unsigned>(sizes.value_heads),
-      .heads_per_key = static_cast<unsigned>(sizes.value_heads / sizes.key_heads),
+      .heads = Divisor(sizes.value_heads),
+      .heads_per_key = Divisor(sizes.value_heads / sizes.key_heads),
       .scale = plan.scale,
-      .g_dtype = in.g.dtype,
-      .beta_dtype = in.beta.dtype,
       .l2norm = problem.l2norm,
       .states_grouped = moves_in_groups(in.initial_state, 4) && moves_in_groups(out.final_state, 4),
       .indexed = in.cu_seqlens.given() || in.state_indices.given(),
-      .initial_state = Strided::of(in.initial_state),
-      .q = Strided::of(in.q),
-      .k = Strided::of(in.k),
-      .v = Strided::of(in.v),
-      .g = Strided::of(in.g),
-      .beta = Strided::of(in.beta),
-      .out = Strided::of(out.out),
-      .final_state = Strided::of(out.final_state),
+      .initial_state = CompactView::of(in.initial_state),
+      .q = CompactView::of(in.q),
+      .k = CompactView::of(in.k),
+      .v = CompactView::of(in.v),
+      .g = CompactView::of(in.g),
+      .beta = CompactView::of(in.beta),
+      .out = CompactView::of(out.out),
+      .final_state = CompactView::of(out.final_state),
       .problem = problem};
   Launcher launcher(in.q.device, context);
   if (const std::size_t bytes = packing_bytes(problem); bytes > 0) {

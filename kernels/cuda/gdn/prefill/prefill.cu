@@ -10,39 +10,6 @@ namespace {
 /// launches that leave the GPU half empty.
 constexpr Index record_budget = Index{384} << 20;
 
-/// The size of the even pieces, `most` at most, that `count` splits into.
-Index even_piece(Index count, Index most) {
-  return count == 0 ? 1 : ceil_div(count, ceil_div(count, std::max<Index>(most, 1)));
-}
-
-/// How a call is cut into segments.
-struct Cut {
-  Index chunks;          ///< of a sequence, or of all packed sequences together
-  Index sequences_each;  ///< in a segment, at most
-  Index chunks_each;
-  Index records;  ///< of each head, in a segment
-  Index carry_slots;
-};
-
-Cut cut_work(const GdnProblem& problem, int chunk, Index most_records) {
-  const GdnSizes& sizes = problem.sizes;
-  if (problem.in.cu_seqlens.given()) {
-    // The lengths are on the GPU; each sequence can add at most one partial chunk.
-    const Index chunks = std::min(sizes.tokens, sizes.tokens / chunk + sizes.sequences);
-    const Index each = even_piece(chunks, most_records);
-    return {chunks, sizes.sequences, each, each, each < chunks ? 2 : 0};
-  }
-  // Moving a state between segments costs time, so a segment cuts its sequences short only to hold
-  // enough of them for `scan`'s widest blocks to fill the GPU.
-  const Index chunks = ceil_div(sizes.tokens, chunk);
-  const Index filling = multiprocessor_count(problem.in.q.device) /
-                        (sizes.value_heads * ceil_div(sizes.value_size, widest_scan));
-  const Index wanted = std::max(filling, most_records / std::max<Index>(chunks, 1));
-  const Index sequences = std::max<Index>(std::min({wanted, sizes.sequences, most_records}), 1);
-  const Index each = even_piece(chunks, most_records / sequences);
-  return {chunks, sequences, each, sequences * each, each < chunks ? sequences : 0};
-}
-
 }  // namespace
 
 void chunked_gdn(const GdnProblem& problem, const arith::GdnPlan& plan, const Context& context) {
@@ -60,8 +27,8 @@ void chunked_gdn(const GdnProblem& problem, const arith::GdnPlan& plan, const Co
                        .out_grouped = moves_in_groups(problem.out.out, 4),
                        .states_grouped = moves_in_groups(in.initial_state, 4) &&
                                          moves_in_groups(problem.out.final_state, 4)};
-  const Cut cut =
-      cut_work(problem, plan.chunk, record_budget / Index{sizeof(float)} / params.chunk_floats);
+  const Cut cut = cut_work(problem, plan.chunk,
+                           record_budget / Index{sizeof(float)} / params.chunk_floats, widest_scan);
 
   Launcher launcher(in.q.device, context);
   const std::size_t offset_bytes = packing_bytes(problem);
@@ -74,19 +41,11 @@ void chunked_gdn(const GdnProblem& problem, const arith::GdnPlan& plan, const Co
   const Index* chunk_starts =
       offset_bytes > 0 ? check_packing(launcher, params.problem, plan.chunk, scratch) : nullptr;
 
-  for (Index n = 0; n < sizes.sequences; n += cut.sequences_each) {
-    // With no tokens, one empty segment still turns initial states into final ones.
-    for (Index c = 0; c < std::max<Index>(cut.chunks, 1); c += cut.chunks_each) {
-      params.segment = {n,
-                        std::min(cut.sequences_each, sizes.sequences - n),
-                        c,
-                        std::min(cut.chunks_each, cut.chunks - c),
-                        chunk_starts,
-                        c / cut.chunks_each % 2};
-      launch_prepare(launcher, params);
-      launch_scan(launcher, params);
-    }
-  }
+  cut.for_each_segment(sizes.sequences, chunk_starts, [&](const Segment& segment) {
+    params.segment = segment;
+    launch_prepare(launcher, params);
+    launch_scan(launcher, params);
+  });
 }
 
 }  // namespace lastbit::cuda
