@@ -57,18 +57,19 @@ int my_rope(const lastbit_rope_call* call) {
 
 int my_rope_tables(const lastbit_rope_tables_call* call) {
   if (call->cos->dtype != LASTBIT_FLOAT32) return refuse(call->message, "FP32 only");
-  if (call->rope_type != LASTBIT_ROPE_DEFAULT && call->rope_type != LASTBIT_ROPE_LINEAR) {
+  const lastbit_call_config* config = call->config;
+  if (config->rope_type != LASTBIT_ROPE_DEFAULT && config->rope_type != LASTBIT_ROPE_LINEAR) {
     return refuse(call->message, "no such scaling");
   }
   const int64_t* positions = call->position_ids->data;
-  const int64_t pairs = call->width / 2;
+  const int64_t pairs = config->width / 2;
   for (int64_t b = 0; b < call->cos->shape[0]; ++b) {
     for (int64_t t = 0; t < call->cos->shape[1]; ++t) {
-      const double position = (double)*positions++ / call->factor;
+      const double position = (double)*positions++ / config->factor;
       float* c = at(call->cos, b, t, 0);
       float* s = at(call->sin, b, t, 0);
       for (int64_t i = 0; i < pairs; ++i) {
-        const double angle = position * pow(call->rope_theta, -(double)i / (double)pairs);
+        const double angle = position * pow(config->rope_theta, -(double)i / (double)pairs);
         c[i] = c[i + pairs] = (float)cos(angle);
         s[i] = s[i + pairs] = (float)sin(angle);
       }

@@ -40,15 +40,11 @@ typedef struct lastbit_rope_call {
 
 typedef int lastbit_rope_kernel(const lastbit_rope_call* call);
 
-/* The config's values have HF's names, and its defaults filled in. Each rope_type but the default,
- * and each kind of M-RoPE, is a feature. */
-typedef struct lastbit_rope_tables_call {
+/* An HF config's values under HF's names, with its defaults filled in. Each rope_type but the
+ * default, and each kind of M-RoPE, is a feature. */
+typedef struct lastbit_call_config {
   size_t size;
-  char* message;
-  const lastbit_array* position_ids; /* int64 [B, S]; for M-RoPE, [3, B, S] */
-  const lastbit_array* cos;          /* output, [B, S, width] */
-  const lastbit_array* sin;          /* output, as cos */
-  int64_t width;                     /* the rotated lanes of a head */
+  int64_t width; /* the rotated lanes of a head */
   double rope_theta;
   int64_t rope_type; /* LASTBIT_ROPE_ */
   double factor;
@@ -69,9 +65,47 @@ typedef struct lastbit_rope_tables_call {
   int64_t turning_pairs;        /* proportional: the later pairs do not turn */
   int64_t mrope;                /* LASTBIT_MROPE_ */
   const int64_t* mrope_section; /* three sizes */
+} lastbit_call_config;
+
+typedef struct lastbit_rope_tables_call {
+  size_t size;
+  char* message;
+  const lastbit_call_config* config;
+  const lastbit_array* position_ids; /* int64 [B, S]; for M-RoPE, [3, B, S] */
+  const lastbit_array* cos;          /* output, [B, S, width] */
+  const lastbit_array* sin;          /* output, as cos */
 } lastbit_rope_tables_call;
 
 typedef int lastbit_rope_tables_kernel(const lastbit_rope_tables_call* call);
+
+typedef struct lastbit_rope_positions_call {
+  size_t size;
+  char* message;
+  const lastbit_array* q;            /* [B, H, S, D] */
+  const lastbit_array* k;            /* [B, Hk, S, D] */
+  const lastbit_array* position_ids; /* int64 [B, S]; for M-RoPE, [3, B, S] */
+  const lastbit_call_config* config;
+  const lastbit_array* q_out;
+  const lastbit_array* k_out;
+} lastbit_rope_positions_call;
+
+typedef int lastbit_rope_positions_kernel(const lastbit_rope_positions_call* call);
+
+typedef struct lastbit_norm_rope_call {
+  size_t size;
+  char* message;
+  const lastbit_array* q;        /* [B, H, S, D] */
+  const lastbit_array* k;        /* [B, Hk, S, D] */
+  const lastbit_array* q_weight; /* [D]; the factor is 1 + weight */
+  const lastbit_array* k_weight;
+  const lastbit_array* cos; /* as for RoPE */
+  const lastbit_array* sin;
+  const lastbit_array* q_out;
+  const lastbit_array* k_out;
+  double eps;
+} lastbit_norm_rope_call;
+
+typedef int lastbit_norm_rope_kernel(const lastbit_norm_rope_call* call);
 
 typedef struct lastbit_gated_delta_rule_call {
   size_t size;
@@ -88,6 +122,11 @@ typedef struct lastbit_gated_delta_rule_call {
   double scale;                       /* the feature of that name; 0 for K^-0.5 */
   const lastbit_array* cu_seqlens;    /* packing: N + 1 offsets into the one row */
   const lastbit_array* state_indices; /* state_pool: each row's slot; both states are the pool */
+  const lastbit_array* a; /* with --convention gate=raw, these four stand in for g and beta */
+  const lastbit_array* b;
+  const lastbit_array* A_log;
+  const lastbit_array* dt_bias;
+  const lastbit_array* accepted_tokens; /* token_states: state_indices is then [N, T] */
 } lastbit_gated_delta_rule_call;
 
 typedef int lastbit_gated_delta_rule_kernel(const lastbit_gated_delta_rule_call* call);
@@ -100,6 +139,45 @@ typedef struct lastbit_tri_inverse_call {
 } lastbit_tri_inverse_call;
 
 typedef int lastbit_tri_inverse_kernel(const lastbit_tri_inverse_call* call);
+
+typedef struct lastbit_causal_conv1d_call {
+  size_t size;
+  char* message;
+  const lastbit_array* x;             /* [B, C, T] */
+  const lastbit_array* weight;        /* [C, W]; W is 4 without the feature other_widths */
+  const lastbit_array* out;           /* as x, after SiLU */
+  const lastbit_array* bias;          /* the feature of that name: [C] */
+  const lastbit_array* state;         /* likewise: [N, C, W], to be updated in place */
+  const lastbit_array* cu_seqlens;    /* packing: N + 1 offsets into the one row */
+  const lastbit_array* state_indices; /* state_pool: each sequence's slot in the state */
+} lastbit_causal_conv1d_call;
+
+typedef int lastbit_causal_conv1d_kernel(const lastbit_causal_conv1d_call* call);
+
+typedef struct lastbit_gdn_gates_call {
+  size_t size;
+  char* message;
+  const lastbit_array* a;     /* [B, T, H] */
+  const lastbit_array* b;     /* as a */
+  const lastbit_array* A_log; /* [H] */
+  const lastbit_array* dt_bias;
+  const lastbit_array* g;    /* output, FP32 [B, T, H] */
+  const lastbit_array* beta; /* output, as b */
+} lastbit_gdn_gates_call;
+
+typedef int lastbit_gdn_gates_kernel(const lastbit_gdn_gates_call* call);
+
+typedef struct lastbit_gated_rms_norm_call {
+  size_t size;
+  char* message;
+  const lastbit_array* x;      /* [B, T, H, D] */
+  const lastbit_array* gate;   /* as x */
+  const lastbit_array* weight; /* [D] */
+  const lastbit_array* out;    /* as x */
+  double eps;
+} lastbit_gated_rms_norm_call;
+
+typedef int lastbit_gated_rms_norm_kernel(const lastbit_gated_rms_norm_call* call);
 
 #ifdef __cplusplus
 }

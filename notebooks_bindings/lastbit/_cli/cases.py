@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from lastbit.checker._exchange import export_cases, verify_cases
-from lastbit.checker._ops import OPS
 
 from . import case_flag, verdict_flags
 
@@ -14,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export = actions.add_parser(
         "export", help="write the cases, with their answers", allow_abbrev=False
     )
-    export.add_argument("op", choices=OPS)
+    export.add_argument("op", help=verdict_flags.OP_HELP)
     export.add_argument("directory", type=Path, help="a new or empty folder")
     export.add_argument(
         "--stages", action="store_true", help="add the chunked rule's intermediates"
@@ -25,16 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     verify.add_argument("directory", type=Path, help="the exported cases")
     verify.add_argument("outputs", type=Path, help="CASE.safetensors or CASE.OUTPUT.npy files")
+    verify.add_argument("--op", help="file.py:NAME, if the op is your own")
     verdict_flags.add_output(verify)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    op = verdict_flags.op_in(arguments.op)
     if arguments.action == "verify":
         verdict_flags.prepare_output(arguments)
-        verdict = verify_cases(arguments.directory, arguments.outputs, save_to=arguments.save_to)
+        verdict = verify_cases(
+            arguments.directory, arguments.outputs, op=op, save_to=arguments.save_to
+        )
         return verdict_flags.show(verdict, arguments)
+    assert op is not None
     manifest = export_cases(
-        arguments.op,
+        op,
         arguments.directory,
         stages=arguments.stages,
         cases=case_flag.files_in(arguments),

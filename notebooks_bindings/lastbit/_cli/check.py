@@ -12,12 +12,18 @@ from lastbit.checker._ops import OPS
 
 from . import case_flag, verdict_flags
 
-_TELLTALES = {
-    "cos": "rope",
-    "config": "rope_tables",
-    "beta": "gated_delta_rule",
-    "l": "tri_inverse",
-}
+# Parameters that point to an op. The first line that fits is taken.
+_TELLTALES = (
+    ({"cos", "q_weight"}, "norm_rope"),
+    ({"cos"}, "rope"),
+    ({"beta"}, "gated_delta_rule"),
+    ({"k", "v"}, "gated_delta_rule"),
+    ({"q", "config"}, "rope_positions"),
+    ({"config"}, "rope_tables"),
+    ({"l"}, "tri_inverse"),
+    ({"dt_bias"}, "gdn_gates"),
+    ({"gate", "weight"}, "gated_rms_norm"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="module:function, file.py:function, library.so:symbol, or one of "
         + ", ".join(adapters.__all__),
     )
-    parser.add_argument("--op", choices=OPS, help="by default, told from the kernel's parameters")
+    parser.add_argument(
+        "--op", help=f"{verdict_flags.OP_HELP}; by default, told from the kernel's parameters"
+    )
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run one saved case alone")
     add = verdict_flags.add_contract(parser, calls=True).add_argument
     add("--device", help="a torch device (default: cpu)")
@@ -34,37 +42,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inplace", action="store_const", const=True, help="it may overwrite its inputs")
     add("--max-tokens", type=int, metavar="N", help="the longest GDN call that it takes")
     add("--token-multiple", type=int, metavar="N", help="what a GDN length must be a multiple of")
+    add("--budget", type=float, metavar="SECONDS", help="go on with fresh random cases for so long")
     add("--timeout", type=float, metavar="SECONDS", help="when a call has hung (default: 120)")
     verdict_flags.add_output(parser)
 
 
 def op_of(kernel: Description) -> str | None:
     """The op that a kernel declares, or else that its parameters or its name point to."""
-    ops = [op for name, op in _TELLTALES.items() if name in kernel.parameters]
+    ops = [op for names, op in _TELLTALES if names.issubset(kernel.parameters)]
     if not kernel.parameters:
-        ops = [op for op in OPS if kernel.name.endswith(op)]
-    return kernel.op or (ops[0] if len(ops) == 1 else None)
+        ops = sorted((op for op in OPS if kernel.name.endswith(op)), key=len, reverse=True)
+    return kernel.op or next(iter(ops), None)
 
 
 def run(arguments: argparse.Namespace) -> int:
     cases = case_flag.files_in(arguments)
     if arguments.replay and cases:
         raise ValueError("--case: got a file, wanted none beside --replay")
+    if arguments.replay and arguments.budget is not None:
+        raise ValueError("--budget: got a time, wanted none beside --replay")
     verdict_flags.prepare_output(arguments)
     names = ("device", "arrays", "inplace", "max_tokens", "token_multiple", "timeout")
     options = verdict_flags.contract_in(arguments) | {
         name: getattr(arguments, name) for name in names
     }
     case = arguments.replay and case_file.load(arguments.replay)
-    if case and arguments.op not in (None, case.op):
-        raise ValueError(f"--op: got {arguments.op}, wanted {case.op}, that of {arguments.replay}")
+    op = verdict_flags.op_in(arguments.op)
     with child_for(arguments.kernel) as child:
         if case:
             # The case has a file already, so a failure is saved again only on request.
             save_to = arguments.save_to is not verdict_flags.FAILURES and arguments.save_to
-            verdict = replay(case, child, save_to=save_to, **options)
-        elif op := arguments.op or op_of(child.description):
-            verdict = check(op, child, cases=cases, save_to=arguments.save_to, **options)
+            verdict = replay(case, child, op=op, save_to=save_to, **options)
+        elif told := op or op_of(child.description):
+            verdict = check(
+                told,
+                child,
+                cases=cases,
+                budget=arguments.budget,
+                save_to=arguments.save_to,
+                **options,
+            )
         else:
             raise ValueError(f"--op: got none, wanted one of {', '.join(OPS)}")
     return verdict_flags.show(verdict, arguments)

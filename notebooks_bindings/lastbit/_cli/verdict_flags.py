@@ -1,17 +1,23 @@
 """What `lastbit check` and `lastbit cases` share: the contract's flags and the verdict's output."""
 
 import argparse
+import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 from lastbit._base.files import prepare_file, write_text
 from lastbit.checker._contract import PRECISIONS
+from lastbit.checker._loading import attribute
+from lastbit.checker._op import Op
+from lastbit.checker._ops import OPS, class_of
 from lastbit.checker._verdict import Verdict
 
 from . import case_flag
 
 FAILURES = Path("lastbit-failures")
+OP_HELP = f"{', '.join(OPS)}, or file.py:NAME for an op of your own"
 
 
 def _words(text: str) -> list[str]:
@@ -40,6 +46,15 @@ def _convention(text: str) -> tuple[str, Any]:
         return name, value
 
 
+def op_in(text: str | None) -> type[Op] | None:
+    """One of lastbit's ops, or the user's own, which is imported into this process."""
+    if text is None:
+        return None
+    with contextlib.redirect_stdout(sys.stderr):  # what its module prints must not spoil the JSON
+        found: Any = attribute("op", text) if ":" in text else text
+    return class_of(found)
+
+
 def add_contract(parser: argparse.ArgumentParser, *, calls: bool) -> "argparse._ArgumentGroup":
     """`calls` is for a command that can call a kernel."""
     group = parser.add_argument_group("what the kernel supports, and what is asked of it")
@@ -57,12 +72,26 @@ def add_contract(parser: argparse.ArgumentParser, *, calls: bool) -> "argparse._
     if calls:
         bits("--exact-as", dest="exact", metavar="KERNEL", help="ask for this other kernel's bits")
     case_flag.add_to(group)
+    add(
+        "--like", type=Path, metavar="CONFIG", help="take sizes, heads and dtype from a config.json"
+    )
+    add("--quick", action="store_const", const=True, help="leave out large and crossed cases")
     add("--seed", type=int, help="picks the suite's random values (default: 0)")
     return group
 
 
 def contract_in(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("dtypes", "sizes", "heads", "supports", "lacks", "precision", "exact", "seed")
+    names: tuple[str, ...] = (
+        "dtypes",
+        "sizes",
+        "heads",
+        "supports",
+        "lacks",
+        "precision",
+        "exact",
+        "seed",
+    )
+    names += ("like", "quick")
     conventions = arguments.convention and dict(arguments.convention)
     return {name: getattr(arguments, name) for name in names} | {"conventions": conventions}
 

@@ -88,8 +88,6 @@ def check_format(path: Path, header: Mapping[str, Any], name: str, newest: int) 
 
 
 def write(path: PathLike, case: Case) -> Path:
-    if case.op not in SPECS:
-        raise ValueError(f"op: got {case.op!r}, wanted one of {', '.join(SPECS)}")
     if not isinstance(case.label, str):
         raise TypeError(f"label: got {type(case.label).__name__}, wanted a string")
     tensors, options = {}, {}
@@ -124,6 +122,8 @@ def save(path: PathLike, op: str, case: Mapping[str, Any], *, label: str = "") -
 
     Arrays may be NumPy's or torch's, on any device; their bits are kept and their strides are not.
     """
+    if op not in SPECS:
+        raise ValueError(f"op: got {op!r}, wanted one of {', '.join(SPECS)}")
     if not isinstance(case, Mapping):
         raise TypeError(f"case: got {type(case).__name__}, wanted a dict of keywords")
     return write(path, Case(op, label, dict(case)))

@@ -7,6 +7,7 @@ cannot call.
 from . import adapters
 from ._check import check, declare, replay
 from ._exchange import export_cases, verify_cases
+from ._ops.own.define import define
 from ._verdict import Accuracy, Coverage, Finding, Part, Verdict
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "adapters",
     "check",
     "declare",
+    "define",
     "export_cases",
     "replay",
     "verify_cases",

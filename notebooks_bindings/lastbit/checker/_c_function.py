@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +54,43 @@ class _CArray(ctypes.Structure):
 
 
 @functools.cache
-def _struct(op: str) -> type[ctypes.Structure]:
-    types = _FIELD_TYPES | {"const lastbit_array*": ctypes.POINTER(_CArray)}
-    (body,) = re.findall(rf"struct lastbit_{op}_call {{(.*?)}}", _header("kernel.h"), re.DOTALL)
+def _struct(name: str) -> type[ctypes.Structure]:
+    """The header's struct lastbit_`name`."""
+
+    def field_type(c_type: str) -> Any:
+        if pointee := re.fullmatch(r"const lastbit_(\w+)\*", c_type):
+            return ctypes.POINTER(_CArray if pointee[1] == "array" else _struct(pointee[1]))
+        return _FIELD_TYPES[c_type]
+
+    (body,) = re.findall(rf"struct lastbit_{name} {{(.*?)}}", _header("kernel.h"), re.DOTALL)
     declarations = re.findall(r"^  (\w[\w *]*) (\w+);", body, re.MULTILINE)
-    fields = [(name, types[c_type]) for c_type, name in declarations]
-    return type(op, (ctypes.Structure,), {"_fields_": fields})
+    fields = [(field, field_type(c_type)) for c_type, field in declarations]
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _filled(name: str, values: Mapping[str, Any]) -> Any:
+    """A pointer to such a struct, which keeps alive what its fields point to. None leaves a 0."""
+    struct = _struct(name)
+    types: dict[str, Any] = {field[0]: field[1] for field in struct._fields_}
+    made = struct(ctypes.sizeof(struct))
+    for field, x in values.items():
+        if x is None:
+            continue
+        if field not in types:
+            raise TypeError(f"a C function has no field for {field}")
+        if isinstance(x, np.ndarray) or is_tensor(x):
+            x = ctypes.pointer(_c_array(x))
+        elif isinstance(x, tuple):
+            x = (types[field]._type_ * len(x))(*x)
+        setattr(made, field, x)
+    return ctypes.pointer(made)
+
+
+def _c_config(config: dict[str, Any], position_ids: Array) -> Any:
+    parsed = read_rope_config(config, positions=position_ids)
+    kinds = {"rope_type": f"rope_{parsed.rope_type}", "mrope": f"mrope_{parsed.mrope}"}
+    constants = {field: _constant(name) for field, name in kinds.items()}
+    return _filled("call_config", parsed._asdict() | constants | {"layout": None})
 
 
 def _c_array(x: Array) -> _CArray:
@@ -95,13 +126,9 @@ class CFunction(ThisProcess):
         self.description = Description(symbol, (), None, {}, sees_every_input=False)
 
     def prepare(self, op: Op, handling: Handling) -> str | None:
-        kernels: Mapping[str, Callable[..., Array]] = {
-            "rope": self._rope,
-            "rope_tables": self._rope_tables,
-            "gated_delta_rule": self._gated_delta_rule,
-            "tri_inverse": self._tri_inverse,
-        }
-        self._fn = kernels[one_of("op", op.name, kernels)]
+        if f"struct lastbit_{op.name}_call " not in _header("kernel.h"):
+            raise ValueError(f"op: got {op.name!r}, wanted one that kernel.h has a struct for")
+        self._fn = getattr(self, f"_{op.name}")
         if "gradients" in op.contract.supports:
             raise ValueError("supports: got 'gradients', wanted what a C function can be asked for")
         kind = one_of("device", str(handling.device or "cpu").partition(":")[0], ("cpu", "cuda"))
@@ -112,16 +139,21 @@ class CFunction(ThisProcess):
         return self._call(inputs, q_out=self._output(q), k_out=self._output(k))
 
     def _rope_tables(self, config: dict[str, Any], position_ids: Array, dtype: Any) -> list[Array]:
-        parsed = read_rope_config(config, positions=position_ids)
-        inputs = parsed._asdict() | {
-            "position_ids": position_ids,
-            "rope_type": _constant(f"rope_{parsed.rope_type}"),
-            "mrope": _constant(f"mrope_{parsed.mrope}"),
-        }
-        del inputs["layout"]  # it is the declared one
-        entries = parsed.width // 2 if self._op.declared["layout"] == "pair" else parsed.width
+        inputs = {"config": _c_config(config, position_ids), "position_ids": position_ids}
+        entries = inputs["config"].contents.width // (1 + (self._op.declared["layout"] == "pair"))
         table = np.empty((*position_ids.shape[-2:], entries), numpy_dtype(dtype))
         return self._call(inputs, cos=self._output(table), sin=self._output(table))
+
+    def _rope_positions(
+        self, q: Array, k: Array, position_ids: Array, config: dict[str, Any]
+    ) -> list[Array]:
+        inputs = {"position_ids": position_ids, "config": _c_config(config, position_ids)}
+        return self._call({"q": q, "k": k} | inputs, q_out=self._output(q), k_out=self._output(k))
+
+    def _norm_rope(self, q: Array, k: Array, *others: Array, eps: float) -> list[Array]:
+        inputs = dict(zip(("q_weight", "k_weight", "cos", "sin"), others, strict=True))
+        inputs |= {"q": q, "k": k, "eps": eps}
+        return self._call(inputs, q_out=self._output(q), k_out=self._output(k))
 
     def _gated_delta_rule(
         self,
@@ -147,27 +179,30 @@ class CFunction(ThisProcess):
     def _tri_inverse(self, l: Array) -> Array:
         return self._call({"l": l}, inverse=self._output(l))[0]
 
+    def _causal_conv1d(self, x: Array, weight: Array, **options: Array) -> Array:
+        return self._call({"x": x, "weight": weight} | options, out=self._output(x))[0]
+
+    def _gdn_gates(self, a: Array, b: Array, log: Array, dt_bias: Array) -> list[Array]:
+        g = self._output(np.empty(a.shape, np.float32))
+        inputs = {"a": a, "b": b, "A_log": log, "dt_bias": dt_bias}
+        return self._call(inputs, g=g, beta=self._output(b))
+
+    def _gated_rms_norm(self, x: Array, gate: Array, weight: Array, eps: float) -> Array:
+        inputs = {"x": x, "gate": gate, "weight": weight, "eps": eps}
+        return self._call(inputs, out=self._output(x))[0]
+
     def _output(self, like: Array) -> _layouts.Placed:
         """NaNs, which show an element that is never written."""
         unwritten = np.full(like.shape, np.nan, numpy_dtype(dtype_name(like.dtype)))
         return _layouts.place(unwritten, "guarded", self._device)
 
     def _call(self, inputs: Mapping[str, Any], **outputs: _layouts.Placed) -> list[Array]:
-        struct = _struct(self._op.name)
-        types: dict[str, Any] = {field[0]: field[1] for field in struct._fields_}
         message = ctypes.create_string_buffer(_constant("message_size"))
-        call = struct(ctypes.sizeof(struct), ctypes.cast(message, ctypes.c_char_p))
-        for name, x in {**inputs, **{name: out.array for name, out in outputs.items()}}.items():
-            if x is not None:
-                if name not in types:
-                    raise TypeError(f"a C function has no field for {name}")
-                if hasattr(x, "strides") or is_tensor(x):
-                    x = ctypes.pointer(_c_array(x))
-                elif isinstance(x, tuple):
-                    x = (types[name]._type_ * len(x))(*x)
-                setattr(call, name, x)
+        fields = {**inputs, **{name: out.array for name, out in outputs.items()}}
+        fields["message"] = ctypes.cast(message, ctypes.c_char_p)
+        call = _filled(f"{self._op.name}_call", fields)
         self._synchronise()
-        status = self._symbol(ctypes.byref(call))
+        status = self._symbol(call)
         self._synchronise()
         if status:
             raise RuntimeError(f"it returned {status}: {message.value.decode(errors='replace')}")

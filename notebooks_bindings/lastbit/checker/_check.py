@@ -22,7 +22,7 @@ from ._judge import judge
 from ._kernel import DECLARATION, Function, Handling, Host, Kernel
 from ._loading import Source, hosted, names_a_kernel
 from ._op import Need
-from ._ops import OPS, op_for
+from ._ops import OpLike, class_of, op_for, op_named
 from ._run import Run, repeat
 from ._saving import Saver, SaveTo
 from ._trial import Trial
@@ -34,19 +34,19 @@ Declared = TypeVar("Declared", bound=Function)
 _DAY = 86400
 
 
-def declare(op: str, **options: Any) -> Callable[[Declared], Declared]:
+def declare(op: OpLike, **options: Any) -> Callable[[Declared], Declared]:
     """A decorator that keeps `check`'s options with a kernel, where the command line finds them."""
     op_for(op, {name: x for name, x in options.items() if name not in Handling._fields})
 
     def decorate(fn: Declared) -> Declared:
-        setattr(fn, DECLARATION, (op, options))
+        setattr(fn, DECLARATION, (class_of(op).name, options))
         return fn
 
     return decorate
 
 
 def check(
-    op: str,
+    op: OpLike,
     fn: Source,
     *,
     dtypes: Sequence[DTypeLike] | DTypeLike = None,
@@ -149,17 +149,18 @@ def replay(
     arrays: str | None = None,
     isolate: bool = False,
     save_to: SaveTo = False,
+    op: OpLike | None = None,
     **contract: Any,
 ) -> Verdict:
     """Checks a kernel on one case alone. A finding's case brings the contract that it failed under,
-    which `check`'s keywords amend."""
+    which `check`'s keywords amend. `op` is needed only for one that `define` made."""
     if not isinstance(case, Case | str | os.PathLike):
         raise TypeError(f"case: got {type(case).__name__}, wanted a Case or a path")
     loaded = case if isinstance(case, Case) else case_file.load(case)
     given = {name: x for name, x in contract.items() if x is not None}
     options = loaded.notes.get("contract", {}) | given | {"device": device, "arrays": arrays}
     with ExitStack() as stack, np.errstate(all="ignore"):
-        kernel, original = _kernels(stack, loaded.op, fn, options, isolate)
+        kernel, original = _kernels(stack, op_named(loaded.op, op), fn, options, isolate)
         if "trial" in loaded.notes:
             # Whatever the case needs is no longer optional.
             trial = replace(trial_in(loaded, str(case)), features=())
@@ -171,11 +172,11 @@ def replay(
         return judge(examination, kernel.name, {}, saver, original)
 
 
-def kernel_in(host: Host, op: str, options: Mapping[str, Any]) -> Kernel:
+def kernel_in(host: Host, op: OpLike, options: Mapping[str, Any]) -> Kernel:
     """The host's kernel under its declaration, as amended by `check`'s keywords."""
     _, _, declared_op, declared, sees_every_input = host.description
-    if declared_op not in (None, op):
-        raise ValueError(f"op: got {op!r}, wanted {declared_op!r}, as the kernel declares")
+    if declared_op not in (None, name := class_of(op).name):
+        raise ValueError(f"op: got {name!r}, wanted {declared_op!r}, as the kernel declares")
     merged = {**declared, **{name: x for name, x in options.items() if x is not None}}
     handling = Handling(*(merged.pop(name, None) for name in Handling._fields))
     timeout = handling.timeout
@@ -191,10 +192,10 @@ def kernel_in(host: Host, op: str, options: Mapping[str, Any]) -> Kernel:
 
 
 def _kernels(
-    stack: ExitStack, op: str, fn: Source, options: Mapping[str, Any], isolate: bool
+    stack: ExitStack, op: OpLike, fn: Source, options: Mapping[str, Any], isolate: bool
 ) -> tuple[Kernel, Kernel | None]:
     """The kernel, and the original whose bits it must have. Their processes end with `stack`."""
-    one_of("op", op, OPS)
+    op = class_of(op)
     isolate = one_of("isolate", isolate, (True, False)) or options.get("timeout") is not None
     host = stack.enter_context(hosted("fn", fn, isolate=isolate))
     exact = options.get("exact")

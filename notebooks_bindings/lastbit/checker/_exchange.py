@@ -24,7 +24,7 @@ from ._contract import EXACT_AS_FUNCTION
 from ._grading.examination import Examination
 from ._judge import judge
 from ._op import Need, Op
-from ._ops import op_for
+from ._ops import OpLike, op_for, op_named
 from ._saving import Saver, SaveTo
 from ._trial import Arrays, Outcome, Trial
 from ._user_cases import Cases, trial_in, user_trials
@@ -88,7 +88,7 @@ def _write_case(op: Op, trial: Trial, folder: Path, stages: bool) -> dict[str, A
 
 
 def export_cases(
-    op: str,
+    op: OpLike,
     directory: PathLike,
     *,
     stages: bool = False,
@@ -104,8 +104,8 @@ def export_cases(
             in `supports`.
     """
     checked = op_for(op, contract)
-    if stages and op != "gated_delta_rule":
-        raise ValueError(f"stages: got True, wanted False for {op}, which has none")
+    if stages and checked.name != "gated_delta_rule":
+        raise ValueError(f"stages: got True, wanted False for {checked.name}, which has none")
     for name in ("max_tokens", "token_multiple"):
         if value := getattr(checked.contract, name):
             raise ValueError(f"{name}: got {value}, wanted None: a back end feeds its own kernel")
@@ -131,7 +131,12 @@ def export_cases(
                 entries.append(_write_case(checked, trial, Path(scratch), stages))
                 if report:
                     report(len(entries) / len(trials))
-            header = {"format": FORMAT, "version": VERSION, "lastbit": _core.version, "op": op}
+            header = {
+                "format": FORMAT,
+                "version": VERSION,
+                "lastbit": _core.version,
+                "op": checked.name,
+            }
             body = {
                 "contract": checked.contract.options(),
                 "not_tested": untested,
@@ -171,8 +176,12 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         if not isinstance(manifest.get(key), kind):
             raise ValueError(f"{path}: got no {key!r}, wanted an export's manifest")
     names = [entry.get("name") if isinstance(entry, dict) else None for entry in manifest["cases"]]
-    if not names or not all(isinstance(n, str) and re.fullmatch(r"\w[\w.-]*", n) for n in names):
-        raise ValueError(f"{path}: got a damaged list of cases, wanted an export's manifest")
+    for i, name in enumerate(names or [None]):
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
+            raise ValueError(
+                f"{path}: got a damaged list of cases, in which entry {i} has the name "
+                f"{name!r:.80}; wanted an export's manifest"
+            )
     return dict(manifest, cases=names)
 
 
@@ -228,17 +237,26 @@ def _read_results(op: Op, trial: Trial, folder: Path) -> Arrays:
 
 
 def verify_cases(
-    directory: PathLike, outputs: PathLike, *, save_to: SaveTo = None, progress: Progress = True
+    directory: PathLike,
+    outputs: PathLike,
+    *,
+    op: OpLike | None = None,
+    save_to: SaveTo = None,
+    progress: Progress = True,
 ) -> Verdict:
     """The verdict on a back end's outputs for the cases that `export_cases` wrote.
 
-    `outputs` holds `<case>.safetensors`, or `<case>.<output>.npy`, for every case.
+    `outputs` holds `<case>.safetensors`, or `<case>.<output>.npy`, for every case. `op` is needed
+    only for one that `define` made.
     """
     for name, folder in (("directory", directory), ("outputs", outputs)):
         if not Path(folder).is_dir():
             raise NotADirectoryError(f"{name}: got {folder}, wanted a folder")
     manifest = _read_manifest(Path(directory, MANIFEST))
-    op = op_for(manifest["op"], manifest["contract"])
+    try:
+        checked = op_for(op_named(manifest["op"], op), manifest["contract"])
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{Path(directory, MANIFEST)}: {error}") from None
     saver = Saver(save_to, None)
     outcomes = []
     with np.errstate(all="ignore"), reporting(progress, "verifying") as report:
@@ -247,10 +265,10 @@ def verify_cases(
             path = Path(directory, "inputs", f"{name}.safetensors")
             outcome = Outcome(trial_in(case_file.load(path), str(path)))
             try:
-                outcome.results = _read_results(op, outcome.trial, Path(outputs))
+                outcome.results = _read_results(checked, outcome.trial, Path(outputs))
             except (OSError, ValueError) as error:
                 outcome.problem, outcome.error = "unreadable output", str(error)
             outcomes.append(outcome)
             advance(0.4 * len(outcomes) / len(manifest["cases"]))
-        examination = Examination(op, outcomes, None, lambda done: advance(0.4 + 0.6 * done))
+        examination = Examination(checked, outcomes, None, lambda done: advance(0.4 + 0.6 * done))
         return judge(examination, str(outputs), manifest["not_tested"], saver)

@@ -9,14 +9,14 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from ._kernel import Kernel
 from ._op import Op
 from ._trial import Outcome, Trial, difference
 
 _CHUNK = 64
 _MAX_ELEMENTS = 2**22
-_SCALED_BY_THE_CALL = {"dynamic", "longrope"}
-"""By definition, these tables depend on the greatest position in a call."""
 
 
 class Invariance(NamedTuple):
@@ -60,9 +60,9 @@ def _splits(op: Op, whole: Trial) -> Iterator[_Experiment]:
     if tokens < 2 or not is_a_sequence or "t" not in op.shrinkable(whole):
         return
     for cut in dict.fromkeys((tokens - 1, tokens // 3 | 1)):
-        if "initial_state" not in op.features:
+        if not op.causal:
             yield _part(op, whole, f"its tokens from {cut} on alone", t=(cut, tokens))
-        elif op.tries("initial_state"):
+        elif "initial_state" in op.features and op.tries("initial_state"):
             yield _Experiment(f"a new call at token {cut}", replace(whole, cuts=(cut,)), {})
 
 
@@ -71,6 +71,15 @@ def _whole_chunks(op: Op, whole: Trial) -> Iterator[_Experiment]:
     if tokens > _CHUNK and any(split.trial.cuts for split in _splits(op, whole)):
         cuts = tuple(sorted({_CHUNK, (tokens - 1) // _CHUNK * _CHUNK}))
         yield _Experiment(f"a new call at token {cuts[-1]}", replace(whole, cuts=cuts), {})
+
+
+def _same_truth(op: Op, whole: Trial, part: Trial, region: Mapping[str, tuple[int, int]]) -> bool:
+    """It is not where the op itself looks at the whole call, as dynamic RoPE does."""
+    wanted, found = op.cut(op.reference(whole).truth, region, whole.inputs), op.truth(part)
+    return all(
+        x.shape == found[name].shape and np.abs(x - found[name]).max() <= 1e-9 * np.abs(x).max()
+        for name, x in wanted.items()
+    )
 
 
 def _first_change(
@@ -95,9 +104,10 @@ def _first_change(
         for text, trial, region in experiments(op, whole.trial):
             if not (part := kernel.call(trial)).problem:
                 wanted = op.cut(whole.results, region, whole.trial.inputs)
-                if change := difference(wanted, part.results):
+                if not (change := difference(wanted, part.results)):
+                    found = ""
+                elif _same_truth(op, whole.trial, trial, region):
                     return f"on {whole.trial.name}, with {text}, {change}"
-                found = ""
     return found
 
 
@@ -110,7 +120,6 @@ def invariance_of(kernel: Kernel, outcomes: Sequence[Outcome]) -> Invariance:
         and o.trial.layout == "dense"
         and not (o.trial.backward or o.trial.cuts)
         and o.trial.elements <= _MAX_ELEMENTS
-        and _SCALED_BY_THE_CALL.isdisjoint(o.trial.features)
     ]
     ways = {"batching": _rows, "packing": _sequences, "splitting": _splits}
     changes = {way: _first_change(kernel, wholes, experiments) for way, experiments in ways.items()}

@@ -200,11 +200,11 @@ class ThisProcess:
         return context
 
     def _near(self, trial: Trial) -> Reply:
-        placed = {}
-        for name, x in trial.inputs.items():
-            if isinstance(x, np.ndarray):
-                dense = trial.layout == "broadcast" and not name.startswith(UPSTREAM)
-                placed[name] = _layouts.place(x, "dense" if dense else trial.layout, self._device)
+        placed = {
+            name: _layouts.place(x, self._op.layout_of(trial, name), self._device)
+            for name, x in trial.inputs.items()
+            if isinstance(x, np.ndarray)
+        }
         arguments = trial.inputs | {name: x.array for name, x in placed.items()}
         if trial.backward:
             results = self._with_gradients(arguments, trial)
@@ -219,7 +219,11 @@ class ThisProcess:
 
     def _far(self, trial: Trial) -> Reply:
         """The case as the last rows of a batch whose largest array passes 2^31 elements."""
-        arrays = {name: x for name, x in trial.inputs.items() if isinstance(x, np.ndarray)}
+        arrays = {
+            name: x
+            for name, x in trial.inputs.items()
+            if isinstance(x, np.ndarray) and self._op.layout_of(trial, name) == "far"
+        }
         rows = -(-_layouts.FAR // max(x[0].size for x in arrays.values()))
         far = {name: _layouts.behind_zeros(x, rows, self._device) for name, x in arrays.items()}
         results = self._op.invoke(self._fn, trial.inputs | far, trial)

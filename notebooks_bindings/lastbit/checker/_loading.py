@@ -77,21 +77,26 @@ def load(text: str) -> Function:
     """The kernel of an adapter's name, module:function or file.py:function."""
     if _is_adapter(text):
         text = f"{_ADAPTERS}:{text}"
-    source, _, name = text.rpartition(":")
-    if not source or not name:
+    if not all(text.rpartition(":")):
         raise ValueError(
             f"kernel: got {text!r}, wanted module:function, file.py:function, library.so:symbol "
             "or an adapter's name"
         )
-    try:
-        fn: object = functools.reduce(getattr, name.split("."), _module(source))
-    except (Exception, SystemExit) as error:  # the user's module may raise anything
-        raise ImportError(
-            f"kernel: got {text!r}, wanted one that loads ({one_line(error)})"
-        ) from None
+    fn = attribute("kernel", text)
     if not callable(fn):
         raise TypeError(f"kernel: got the {type(fn).__name__} {text!r}, wanted a function")
     return fn
+
+
+def attribute(argument: str, text: str) -> object:
+    """What module:name or file.py:name stands for."""
+    source, _, name = text.rpartition(":")
+    try:
+        return functools.reduce(getattr, name.split("."), _module(source))
+    except (Exception, SystemExit) as error:  # the user's module may raise anything
+        raise ImportError(
+            f"{argument}: got {text!r}, wanted one that loads ({one_line(error)})"
+        ) from None
 
 
 def _module(source: str) -> ModuleType:

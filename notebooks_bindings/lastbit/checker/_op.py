@@ -309,6 +309,19 @@ class Op(ABC):
 
     # The kernel
 
+    def __reduce__(self) -> tuple[Callable[..., "Op"], tuple[Any, ...]]:
+        """A child process gets it without the cases."""
+        return type(self), (self.contract,)
+
+    def layout_of(self, trial: Trial, name: str) -> str:
+        """How one input lies in memory."""
+        dense = trial.layout == "broadcast" and not name.startswith(UPSTREAM)
+        return "dense" if dense else trial.layout
+
+    def writes(self, trial: Trial) -> tuple[str, ...]:
+        """The inputs that the call asks the kernel to update."""
+        return ("initial_state",) if trial.inputs.get("inplace_state") else ()
+
     @abstractmethod
     def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
         """Calls the kernel, and names what it returns."""

@@ -9,7 +9,7 @@ import lastbit as lb
 from lastbit._cli import main
 from lastbit.checker import replay
 
-QUIET = {"dtypes": "float32", "arrays": "numpy", "save_to": False, "progress": False}
+QUIET = {"dtypes": "float32", "arrays": "numpy", "save_to": False, "progress": False, "quick": True}
 
 
 def rope(rounding):

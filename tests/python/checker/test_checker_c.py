@@ -13,7 +13,7 @@ from lastbit.checker import _c_function
 from lastbit.checker._ops import OPS
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "kernel" / "mine.c"
-QUIET = {"dtypes": "float32", "save_to": False, "progress": False}
+QUIET = {"dtypes": "float32", "save_to": False, "progress": False, "quick": True}
 
 FAULTY = r"""
 #include "%s"
@@ -94,8 +94,19 @@ def test_the_size_and_the_alignment_are_as_promised(library):
     lb.check("tri_inverse", f"{library}:fussy", sizes=17, **QUIET).assert_ok()
 
 
+@pytest.mark.parametrize(
+    "op", ["rope_positions", "norm_rope", "causal_conv1d", "gdn_gates", "gated_rms_norm"]
+)
+def test_the_other_ops_of_a_layer_can_be_written_in_c(tmp_path, op):
+    compiled(
+        tmp_path, Path(__file__).with_name("layer.c").read_text(), "-shared", "-fPIC", "-o", "a.so"
+    )
+    lb.check(op, f"{tmp_path}/a.so:my_{op}", **QUIET).assert_ok()
+
+
 def test_python_and_the_compiler_agree_on_every_field(tmp_path):
-    structs = {f"lastbit_{op}_call": _c_function._struct(op) for op in OPS}
+    names = ["call_config", *(f"{op}_call" for op in OPS)]
+    structs = {f"lastbit_{name}": _c_function._struct(name) for name in names}
     claims = []
     for name, struct in (structs | {"lastbit_array": _c_function._CArray}).items():
         claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")

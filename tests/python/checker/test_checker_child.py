@@ -20,7 +20,13 @@ from lastbit._cli import main
 from lastbit.checker import replay
 from lastbit.checker._child import parent
 
-SMALL = {"dtypes": "float32", "sizes": (16, 32), "arrays": "numpy", "progress": False}
+SMALL = {
+    "dtypes": "float32",
+    "sizes": (16, 32),
+    "arrays": "numpy",
+    "progress": False,
+    "quick": True,
+}
 
 
 def at_32(misbehave):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -65,6 +66,41 @@ def test_cases_come_as_files_or_folders_under_either_spelling(project, flag):
     assert main(["cases", "export", "tri_inverse", "cases", *options]) == 0
     names = [x["name"] for x in json.loads((project / "cases/manifest.json").read_text())["cases"]]
     assert names[-2:] == ["user-0-layer2", "user-1-layer10"]
+
+
+OWN_OP = """
+import torch, lastbit
+print("chatter")
+def double(x): return 2 * x
+def triple(x): return 3 * x
+DOUBLE = lastbit.checker.define("double", double, lambda tokens: {"x": torch.randn(tokens, 8)})
+"""
+
+
+def test_the_commands_take_an_op_of_the_users_own(project, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (project / "own.py").write_text(OWN_OP)
+    options = ["--dtypes", "float32", "--quick"]
+    assert main(["check", "own.py:triple", "--op", "own.py:DOUBLE", *options, "--json", "-"]) == 1
+    assert "1.5" in json.loads(capsys.readouterr().out)["findings"][0]["evidence"]
+    assert main(["cases", "export", "own.py:DOUBLE", "cases", *options]) == 0
+    assert main(["cases", "verify", "cases", "cases/twin"]) == 2
+    assert main(["cases", "verify", "cases", "cases/twin", "--op", "own.py:DOUBLE"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("gdn_gates", {}),
+        ("gated_rms_norm", {"sizes": 16, "supports": "eps"}),
+        ("norm_rope", {"sizes": 16}),
+        ("rope_positions", {"sizes": 16, "supports": "yarn"}),
+        ("causal_conv1d", {"sizes": 16, "supports": ("state", "state_pool", "packing")}),
+    ],
+)
+def test_the_other_ops_of_a_layer_go_through_files(tmp_path, op, options):
+    export_cases(op, tmp_path, dtypes="bfloat16", quick=True, exact=True, **options)
+    verify_cases(tmp_path, tmp_path / "twin").assert_ok()
 
 
 def test_check_knows_the_adapters(project):

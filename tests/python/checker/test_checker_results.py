@@ -7,7 +7,7 @@ import torch
 import lastbit as lb
 from lastbit._base.arrays import to_torch
 
-QUIET = {"arrays": "numpy", "sizes": 16, "save_to": False, "progress": False}
+QUIET = {"arrays": "numpy", "sizes": 16, "save_to": False, "progress": False, "quick": True}
 
 
 class Opaque:

@@ -15,6 +15,7 @@ CHOSEN = {
     *("multiplier-by-log", "four-conventions", "l2norm-ignored", "no-nan-guard", "scale-bias"),
     *("narrow-hand-over", "squaring", "factored-float16", "packing-shared", "undecayed-carry"),
     *("padding-slot-0", "peek", "decode-forgets-gate", "beta-late"),
+    *("raw-no-exp", "first-slot", "narrow-pool"),
 }
 
 

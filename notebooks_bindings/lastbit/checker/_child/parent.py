@@ -146,7 +146,7 @@ class Child:
 
     def prepare(self, op: Op, handling: Handling) -> str | None:
         self._timeout = handling.timeout or DEFAULT_TIMEOUT
-        self._prepare = Prepare(type(op), op.contract, handling)
+        self._prepare = Prepare(op, handling)
         prepared: Prepared = self._set_up(self._prepare)
         if prepared.uses_torch and CAN_FORK:
             self._start = supervisor.FORK_WITH_TORCH

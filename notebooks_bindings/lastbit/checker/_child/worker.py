@@ -7,7 +7,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from lastbit.checker._contract import Contract
 from lastbit.checker._kernel import Handling, Host
 from lastbit.checker._op import Op
 
@@ -21,8 +20,7 @@ class Load(NamedTuple):
 class Prepare(NamedTuple):
     """The second. Its answer is `Prepared`. Each later one is a trial, and gets a reply."""
 
-    op: type[Op]
-    contract: Contract
+    op: Op
     handling: Handling
 
 
@@ -40,8 +38,7 @@ def main(descriptor: int) -> None:
         try:
             host = channel.recv().loader()
             channel.send(host.description)
-            op, contract, handling = channel.recv()
-            device = host.prepare(op(contract), handling)
+            device = host.prepare(*channel.recv())
             channel.send(Prepared(device, sys.modules.get("torch") is not None))
         except (ImportError, TypeError, ValueError) as error:  # bad usage
             channel.send(error)

@@ -11,7 +11,7 @@ _TRIED = 4
 def written(examination: Examination, outcome: Outcome, *, allowed: bool) -> list[str]:
     """The overwritten inputs that the contract allows, or those that it does not."""
     op = examination.op
-    asked = ("initial_state",) if outcome.trial.inputs.get("inplace_state") else ()
+    asked = op.writes(outcome.trial)
     return [
         name
         for name in outcome.overwritten

@@ -11,6 +11,7 @@ from typing import Any, NewType
 import numpy as np
 
 from lastbit._base.arrays import Array
+from lastbit._ops.tables.config import read_rope_config
 from lastbit.checker._check import declare
 
 from ._shared import Pair, needs, with_unit_diagonal, zero_state
@@ -18,6 +19,7 @@ from ._shared import Pair, needs, with_unit_diagonal, zero_state
 _Tensor = NewType("_Tensor", ctypes.c_void_p)
 
 _TYPES = {"float32": 0, "float16": 1, "int32": 26, "bfloat16": 30}
+_ROPE_MODES = {"none": 2, "blocks": 8, "interleaved": 40}  # NEOX, MROPE and IMROPE
 _THREADS = 2
 _SPARE_BYTES = 2**24
 _EPSILON = 1e-6  # Qwen3.5's, which llama.cpp hands to ggml_l2_norm
@@ -114,6 +116,39 @@ def ggml_gated_delta_net(
     inputs = [q, k, v, g[..., None], beta[..., None], state.reshape(len(v), 1, -1)]
     both = _compute(build, inputs, np.float32)
     return both[: v.size].reshape(v.shape), both[v.size :].reshape(state.shape)
+
+
+@needs(_library)
+@declare(
+    "rope_positions",
+    arrays="numpy",
+    dtypes=("float32", "float16"),
+    supports=("partial_width", "linear", "yarn"),
+    lacks=("yarn_mscale", "yarn_attention_factor", "yarn_truncate"),
+)
+def ggml_rope(q: Array, k: Array, position_ids: Array, config: dict[str, Any]) -> Pair:
+    """`ggml_rope_ext` or, with three position axes, `ggml_rope_multi`."""
+    parsed = read_rope_config(config, positions=position_ids)
+    if parsed.rope_type not in ("default", "linear", "yarn"):
+        raise NotImplementedError("a caller must work out other frequencies itself")
+    mode, original = _ROPE_MODES[parsed.mrope], parsed.original_max_position_embeddings
+    ramp = float(parsed.rope_type == "yarn")
+    scaling = (parsed.rope_theta, 1 / parsed.factor, ramp, 1, parsed.beta_fast, parsed.beta_slow)
+    node = "rope_ext"
+    options: list[object] = [mode, original, *map(float, scaling)]
+    if parsed.mrope != "none":  # ggml has a fourth axis, for which llama.cpp passes zeros
+        position_ids = np.concatenate([position_ids, np.zeros_like(position_ids[:1])])
+        node, options = "rope_multi", [(ctypes.c_int * 4)(*parsed.mrope_section), *options]
+
+    def build(op: Callable[..., _Tensor], x: _Tensor, positions: _Tensor) -> _Tensor:
+        return op(node, x, positions, None, parsed.width, *options)
+
+    def rotated(x: Array) -> Array:
+        by_token = x.swapaxes(1, 2)
+        inputs = [by_token.reshape(-1, *by_token.shape[2:]), position_ids.astype(np.int32).ravel()]
+        return _compute(build, inputs, x.dtype).reshape(by_token.shape).swapaxes(1, 2)
+
+    return rotated(q), rotated(k)
 
 
 @needs(_library)

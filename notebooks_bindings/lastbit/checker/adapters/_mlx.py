@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._base.arrays import Array
+from lastbit._ops.tables.config import read_rope_config
 from lastbit.checker._check import declare
 
 from ._shared import Pair, needs, with_unit_diagonal
@@ -44,6 +45,27 @@ def mlx_gated_delta_update(
 
     out, state = mx.fast.gated_delta_update(*map(_array, (q, k, v, g, beta, initial_state)))
     return out, state
+
+
+@_needs_mlx
+@declare("rope_positions", arrays="numpy", supports="partial_width")
+def mlx_rope(q: Array, k: Array, position_ids: Array, config: dict[str, Any]) -> Pair:
+    """`mx.fast.rope`. It takes one offset for each row, so each token is made a row."""
+    import mlx.core as mx
+
+    parsed = read_rope_config(config, positions=position_ids)
+    if (parsed.rope_type, parsed.mrope) != ("default", "none"):
+        raise NotImplementedError("a caller must work out other frequencies itself")
+    offsets = _array(position_ids.astype(np.int32).ravel())
+    options = {"traditional": False, "base": parsed.rope_theta, "scale": 1.0, "offset": offsets}
+
+    def rotated(x: Array) -> Any:
+        rows, heads, tokens, size = x.shape
+        by_token = _array(x.swapaxes(1, 2).reshape(-1, heads, 1, size))
+        result = mx.fast.rope(by_token, parsed.width, **options)
+        return result.reshape(rows, tokens, heads, size).swapaxes(1, 2)
+
+    return rotated(q), rotated(k)
 
 
 @_needs_mlx

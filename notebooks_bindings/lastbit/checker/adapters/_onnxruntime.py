@@ -83,6 +83,31 @@ def onnxruntime_rope(q: Array, k: Array, cos: Array, sin: Array) -> Pair:
 
 
 @_needs_runtime
+@declare("gated_rms_norm", arrays="numpy", supports="eps")
+def onnxruntime_gated_rms_norm(x: Array, gate: Array, weight: Array, eps: float) -> Array:
+    """GatedRMSNorm."""
+    return _run(f"{_CONTRIB}.GatedRMSNorm", [x, weight, gate], [x], epsilon=eps)[0]
+
+
+@_needs_runtime
+@declare(
+    "causal_conv1d",
+    arrays="numpy",
+    dtypes="float32",
+    conventions={"state_length": "W-1"},
+    supports=("bias", "state"),
+)
+def onnxruntime_causal_conv(
+    x: Array, weight: Array, bias: Array | None = None, state: Array | None = None
+) -> Array | list[Array]:
+    """CausalConvWithState."""
+    likes = [x, np.empty((*x.shape[:2], weight.shape[1] - 1), x.dtype)]
+    inputs = [x, weight[:, None], bias, state]
+    results = _run(f"{_CONTRIB}.CausalConvWithState", inputs, likes, activation="silu")
+    return results[0] if state is None else results
+
+
+@_needs_runtime
 @declare("gated_delta_rule", arrays="numpy", dtypes="float32", lacks=("l2norm", "grouped_heads"))
 def onnxruntime_linear_attention(
     q: Array,

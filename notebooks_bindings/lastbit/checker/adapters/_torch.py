@@ -99,6 +99,29 @@ def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any)
     return fused_recurrent_gated_delta_rule(q, k, v, **options)
 
 
+@needs("fla")
+@declare(
+    "gated_delta_rule",
+    device="cuda",
+    dtypes="bfloat16",
+    sizes=128,
+    supports=("channel_gates", "packing", "scale"),
+    timeout=_AUTOTUNING,
+)
+def fla_chunk_kda(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    from fla.ops.kda import chunk_kda
+
+    return chunk_kda(q, k, v, **options)
+
+
+@needs("fla")
+@declare("gated_rms_norm", device="cuda", supports="eps", timeout=_AUTOTUNING)
+def fla_gated_rms_norm(x: Array, gate: Array, weight: Array, eps: float) -> Array:
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    return rms_norm_gated(x, gate, weight, None, eps=eps)
+
+
 @declare("tri_inverse")
 def hf_tri_inverse(l: Array) -> Array:
     """`solve_triangular(I + L, I)`, in FP32 as HF solves."""

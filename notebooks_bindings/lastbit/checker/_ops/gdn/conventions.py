@@ -9,8 +9,12 @@ from lastbit._base.arrays import Array
 from lastbit.checker._readings import POSITIVE, Open, Reading, is_positive, number_in
 from lastbit.checker._trial import UPSTREAM, Arrays
 
+from . import raw_gates, token_states
+
 FLAG = "use_qk_l2norm_in_kernel"
 PER_TOKEN = ("q", "k", "v", "g", "beta")
+RAW = ("a", "b", "A_log", "dt_bias")
+"""The inputs that stand in for g and beta where the kernel makes the gates itself."""
 NAMED_SCALES = ("K^-0.5", "V^-0.5", "1/K")
 
 # The formula, and the divisor for a vector's squared norm, its size and the epsilon.
@@ -42,6 +46,7 @@ STANDARD: Reading = {
     "epsilon": "root 1e-6",
     "l2norm": "flag",
     "padding_slot": -1,
+    "pool_dtype": "float32",
     "scale_factor": 1,
     "gate_factor": 1,
     "beta_factor": 1,
@@ -51,7 +56,7 @@ CONVENTIONS: Mapping[str, tuple[Hashable, ...] | Open] = {
         f"a positive number or one of {', '.join(NAMED_SCALES)}",
         lambda value: is_positive(value) or value in NAMED_SCALES,
     ),
-    "gate": ("log", "multiplier", "log2", "negated"),
+    "gate": ("log", "multiplier", "log2", "negated", "raw"),
     "state_layout": ("kv", "vk"),
     "head_mapping": ("grouped", "tiled"),
     "epsilon": Open(
@@ -59,6 +64,7 @@ CONVENTIONS: Mapping[str, tuple[Hashable, ...] | Open] = {
     ),
     "l2norm": ("flag", "always"),
     "padding_slot": Open("an integer", lambda value: type(value) is int and abs(value) < 2**31),
+    "pool_dtype": ("float32", "bfloat16", "float16"),
     "scale_factor": POSITIVE,
     "gate_factor": POSITIVE,
     "beta_factor": POSITIVE,
@@ -67,6 +73,7 @@ CONVENTIONS: Mapping[str, tuple[Hashable, ...] | Open] = {
 # From the kernel's gate to the log of the decay. The last two are slips, and cannot be declared.
 _LOG_GATES: Mapping[object, Callable[[Array], Array]] = {
     "log": lambda g: g,
+    "raw": lambda g: g,
     "multiplier": np.log,
     "log2": lambda g: g * math.log(2),
     "negated": lambda g: -g,
@@ -102,12 +109,16 @@ def turned(state: Array, reading: Reading) -> Array:
 def in_declared_form(case: Arrays, reading: Reading) -> Arrays:
     """A case in HF's conventions, as a kernel with these conventions wants it."""
     case = dict(case)
-    if case["g"] is not None and (reading["gate"], reading["gate_factor"]) != ("log", 1):
+    if reading["gate"] == "raw":
+        g, beta = (case.pop(name).astype(np.float64) for name in ("g", "beta"))
+        g, beta = g / reading["gate_factor"], beta / reading["beta_factor"]
+        case |= raw_gates.inputs_for(g, beta, case["v"].dtype)
+    elif case["g"] is not None and (reading["gate"], reading["gate_factor"]) != ("log", 1):
         g = case["g"].astype(np.float32) / np.float32(number_in(reading, "gate_factor"))
         factor = {"log2": math.log2(math.e), "negated": -1}.get(str(reading["gate"]), 1)
         is_multiplier = reading["gate"] == "multiplier"
         case["g"] = np.exp(np.maximum(g, -80)) if is_multiplier else g * np.float32(factor)
-    if reading["beta_factor"] != 1:
+    if reading["beta_factor"] != 1 and "beta" in case:
         beta = case["beta"]
         case["beta"] = (beta.astype(np.float32) / reading["beta_factor"]).astype(beta.dtype)
     for name in case.keys() & {"initial_state", UPSTREAM + "final_state"}:
@@ -130,8 +141,18 @@ def scale_of(inputs: Arrays, reading: Reading) -> float:
     return float(scale * number_in(reading, "scale_factor"))
 
 
+def has_channel_gates(inputs: Arrays) -> bool:
+    return getattr(inputs.get("a", inputs.get("g")), "ndim", 0) == 4
+
+
+def with_gates(inputs: Arrays, reading: Reading) -> Arrays:
+    """The inputs with g and beta, in FP64 if they have to be made from raw ones."""
+    return inputs if "beta" in inputs else inputs | raw_gates.gates(inputs, reading)
+
+
 def in_standard_form(inputs: Arrays, reading: Reading) -> Arrays:
     """The oracle's keywords for a case under the reading's conventions. What changes is FP64."""
+    inputs = with_gates(inputs, reading)
     case: Arrays = {name: inputs.get(name) for name in (*PER_TOKEN, "initial_state", "cu_seqlens")}
     l2norm = bool(inputs.get(FLAG)) or reading["l2norm"] == "always"
     if reading["head_mapping"] == "tiled":
@@ -147,9 +168,13 @@ def in_standard_form(inputs: Arrays, reading: Reading) -> Arrays:
         case["g"] = log_gate * reading["gate_factor"]
     if reading["beta_factor"] != 1:
         case["beta"] = case["beta"].astype(np.float64) * reading["beta_factor"]
-    if inputs.get("state_indices") is not None:
+    if token_states.KEYWORD in inputs:
+        case = token_states.as_batch(case, inputs, reading)
+    elif inputs.get("state_indices") is not None:
         slots = np.where(is_padding(inputs, reading), 0, inputs["state_indices"])
         case["initial_state"] = case["initial_state"][slots]
+    if getattr(case["initial_state"], "itemsize", None) == 2:
+        case["initial_state"] = case["initial_state"].astype(np.float32)
     case["initial_state"] = turned(case["initial_state"], reading)
     scale = scale_of(inputs, reading)
     return case | {FLAG: l2norm, "scale": None if scale == case["k"].shape[-1] ** -0.5 else scale}
@@ -158,6 +183,8 @@ def in_standard_form(inputs: Arrays, reading: Reading) -> Arrays:
 def in_kernel_form(inputs: Arrays, reading: Reading, out: Array, state: Array) -> Arrays:
     """The results of `in_standard_form`'s case, as the kernel should give them."""
     state = turned(state, reading)
+    if token_states.KEYWORD in inputs:
+        return token_states.from_batch(inputs, reading, out, state)
     if inputs.get("state_indices") is not None:
         out, used = without_padding(inputs, reading, out), ~is_padding(inputs, reading)
         pool = inputs["initial_state"].astype(state.dtype)

@@ -10,20 +10,23 @@ import numpy as np
 from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name, is_tensor
 from lastbit._base.profiles import DEFAULT_PROFILE, PROFILES
+from lastbit._ops.gates.call import gdn_gates
 from lastbit._ops.gdn.call import GdnInputs, GdnOptions
 from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
 from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
-from lastbit.checker._readings import Alternative, Fit, Reading
+from lastbit.checker._readings import Alternative, Fit, Reading, number_in
 from lastbit.checker._reference import Baseline
 from lastbit.checker._suite.factors import Blame, Factor, Settings
 from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
 
-from . import baselines, gradients, slips, suite
+from . import baselines, gradients, raw_gates, slips, suite, token_states
 from .conventions import (
     CONVENTIONS,
     FLAG,
     PER_TOKEN,
+    RAW,
     STANDARD,
+    has_channel_gates,
     in_declared_form,
     in_kernel_form,
     in_standard_form,
@@ -37,6 +40,7 @@ _RULES = {
     "recurrent": "decode",
     "layer": "decode for one token, else prefill",
 }
+_BY_TOKEN = (*PER_TOKEN, "a", "b")
 _BITS = {"float32": 24, "float16": 11, "bfloat16": 8}
 
 
@@ -53,11 +57,17 @@ def _filled(like: Array, tokens: int, value: float) -> Array:
     return like.new_full(shape, value) if is_tensor(like) else np.full(shape, value, like.dtype)
 
 
+def _is_idle(trial: Trial) -> bool:
+    if "b" in trial.inputs:
+        return bool((trial.inputs["b"] <= raw_gates.VANISHING).all())
+    return not trial.inputs["beta"].any()
+
+
 class GatedDeltaRule(Op):
     name = "gated_delta_rule"
     outputs = ("out", "final_state")
     differentiable = gradients.NAMES
-    read_only = ("cu_seqlens", "state_indices")
+    read_only = ("cu_seqlens", "state_indices", token_states.KEYWORD)
     limits = ("sizes", "heads", "max_tokens", "token_multiple")
     standard = STANDARD
     conventions = CONVENTIONS
@@ -66,6 +76,7 @@ class GatedDeltaRule(Op):
         "head_mapping": "grouped_heads",
         "epsilon": "l2norm",
         "padding_slot": "state_pool",
+        "pool_dtype": "state_pool",
     }
     features: ClassVar[Mapping[str, Need]] = {
         "gradients": Need.OPTIONAL,
@@ -81,6 +92,8 @@ class GatedDeltaRule(Op):
         "float32_beta": Need.OPTIONAL,
         "infinite_gate": Need.OPTIONAL,
         "no_gate": Need.OPTIONAL,
+        "channel_gates": Need.OPT_IN,
+        "token_states": Need.OPT_IN,
         **SHARED_FEATURES,
     }
     keywords: ClassVar[Mapping[str, str]] = {
@@ -101,6 +114,7 @@ class GatedDeltaRule(Op):
         "gate": ("g",),
         "beta": ("beta",),
         "gates": ("g", "beta"),
+        **{name: (name,) for name in RAW},
         "state": ("initial_state",),
         "final state": ("final_state",),
         "q and k": ("q", "k"),
@@ -162,13 +176,18 @@ class GatedDeltaRule(Op):
             return "btg-"
         if name.endswith("_state"):
             return "bh--"
-        return "-" if name in self.read_only else "bth-"[: 3 if name in ("g", "beta") else 4]
+        if name in ("A_log", "dt_bias"):
+            return "h" if inputs[name].shape == inputs["A_log"].shape else "-"
+        if name in self.read_only:
+            return "-" * np.ndim(inputs[name])
+        return "bth-"[: getattr(inputs.get(name), "ndim", 4)]
 
     def extent(self, inputs: Arrays, letter: str) -> int:
         return len(inputs["v"]) if letter == "b" else super().extent(inputs, letter)
 
     def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
-        case = {name: inputs[name] for name in PER_TOKEN}
+        gates = RAW if self.declared["gate"] == "raw" else ("g", "beta")
+        case = {name: inputs[name] for name in (*"qkv", *gates)}
         case |= {"initial_state": inputs.get("initial_state"), FLAG: bool(inputs.get(FLAG))}
         for name in inputs.keys() - {*case, "cu_seqlens", "scale", "output_final_state"}:
             raise ValueError(f"got the input {name!r}, wanted only those of gated_delta_rule")
@@ -184,6 +203,8 @@ class GatedDeltaRule(Op):
         # Asking for the envelope checks the shapes.
         state = turned(case["initial_state"], self.declared)
         standard = {"initial_state": state, "cu_seqlens": case.get("cu_seqlens")}
+        if "a" in case:
+            standard |= named(gdn_gates(*(case[name] for name in RAW)), ("g", "beta"))
         self._gap(case | standard, "chunked", DEFAULT_PROFILE)
         return case, dtype_name(case["q"].dtype)
 
@@ -198,11 +219,22 @@ class GatedDeltaRule(Op):
             yield "initial_state"
         if inputs[FLAG]:
             yield "l2norm"
+        if has_channel_gates(inputs):
+            yield "channel_gates"
 
     def shrinkable(self, trial: Trial) -> str:
         whole_rows = any(trial.inputs.get(name) is not None for name in self.read_only)
-        whole_heads = self.contract.heads or "g" in self.axes("k", trial.inputs)
+        whole_heads = (
+            self.contract.heads or "g" in self.axes("k", trial.inputs) or "a" in trial.inputs
+        )
         return ("" if whole_rows else "bt") + ("" if whole_heads else "h")
+
+    def layout_of(self, trial: Trial, name: str) -> str:
+        return (
+            "dense"
+            if name in ("A_log", "dt_bias", *self.read_only)
+            else super().layout_of(trial, name)
+        )
 
     def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
         tokens = arguments["v"].shape[1]
@@ -213,7 +245,7 @@ class GatedDeltaRule(Op):
         if len(starts) == 1:
             return self._invoke_padded(fn, options)
         outs, state = [], options["initial_state"]
-        given = [name for name in PER_TOKEN if arguments[name] is not None]
+        given = [name for name in _BY_TOKEN if arguments.get(name) is not None]
         for start, stop in pairwise([*starts, tokens]):
             piece = {name: _joined([arguments[name][:, start:stop]]) for name in given}
             piece["initial_state"] = state
@@ -228,8 +260,9 @@ class GatedDeltaRule(Op):
         tokens = options["v"].shape[1]
         if padding := -tokens % (self.contract.token_multiple or 1):
             idle = {"g": float(self.declared["gate"] == "multiplier"), "beta": 0.0}
-            for name in PER_TOKEN:
-                if (x := options[name]) is not None:
+            idle |= dict.fromkeys("ab", raw_gates.VANISHING)
+            for name in _BY_TOKEN:
+                if (x := options.get(name)) is not None:
                     options[name] = _joined([x, _filled(x, padding, idle.get(name, 1.0))])
         # A kernel that lacks a feature need not take its keyword.
         if not self.tries("l2norm") and not options[FLAG]:
@@ -256,7 +289,7 @@ class GatedDeltaRule(Op):
         return ""
 
     def tidy(self, trial: Trial, results: Arrays) -> Arrays:
-        pooled = trial.inputs.get("state_indices") is not None
+        pooled = np.ndim(trial.inputs.get("state_indices", 0)) == 1
         if pooled and np.shape(results.get("out", ())) == trial.inputs["v"].shape:
             return results | {"out": without_padding(trial.inputs, self.declared, results["out"])}
         return results
@@ -322,13 +355,15 @@ class GatedDeltaRule(Op):
 
     def class_of(self, trial: Trial, output: str, precision: str) -> str:
         # With beta at 0 no product touches the state, so every class must keep it to FP32.
-        idle = output == "final_state" and not trial.inputs["beta"].any()
+        idle = output == "final_state" and _is_idle(trial)
         return "float32" if idle else precision
 
     def result_dtype(self, trial: Trial, output: str) -> str:
         if output.startswith(GRADIENT):
             return dtype_name(trial.inputs[output.removeprefix(GRADIENT)].dtype)
-        return "float32" if output == "final_state" else trial.dtype
+        if output != "final_state":
+            return trial.dtype
+        return str(self.declared["pool_dtype"]) if "state_indices" in trial.inputs else "float32"
 
     def _plan(self, trial: Trial, recipe: str) -> dict[str, str]:
         profile, rule = recipe.split("/")
@@ -356,6 +391,10 @@ class GatedDeltaRule(Op):
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         keywords = self._for_twins(trial) | self._plan(trial, recipe)
+        if "a" in trial.inputs:  # eager rounds the gates on its way
+            scale = number_in(self.declared, "beta_factor")
+            g, beta = gdn_gates(*(trial.inputs[name] for name in RAW), beta_scale=scale)
+            keywords |= {"g": g * np.float32(number_in(self.declared, "gate_factor")), "beta": beta}
         return self._simulated(trial, keywords, trial.dtype)
 
     def stages(self, trial: Trial) -> Arrays:
@@ -413,8 +452,8 @@ class GatedDeltaRule(Op):
 
     def _idle_drift(self, inquiry: Inquiry) -> Label | None:
         """An idle state, which only decays, shows how the state and the decay are kept."""
-        inputs, miss = inquiry.outcome.trial.inputs, inquiry.miss
-        if "beta" not in inquiry.blamed or inputs["beta"].any() or miss.error > 0.1:
+        trial, miss = inquiry.outcome.trial, inquiry.miss
+        if "beta" not in inquiry.blamed or not _is_idle(trial) or miss.error > 0.1:
             return None
         if "gates" in inquiry.blamed:
             text = "The decay of an idle state is not found to FP32 accuracy"

@@ -11,15 +11,17 @@ from lastbit._base.arrays import Array
 from lastbit.checker._readings import Alternative, Fit, Reading, factor_fit, number_in
 from lastbit.checker._trial import Arrays, Outcome
 
-from . import stage_slips
+from . import raw_gates, stage_slips, token_states
 from .conventions import (
     EPSILON_FORMS,
     FLAG,
     NAMED_SCALES,
     PER_TOKEN,
+    has_channel_gates,
     in_kernel_form,
     in_standard_form,
     normalised,
+    with_gates,
 )
 
 _NO_L2NORM = "If it has no l2norm, declare lacks=['l2norm']."
@@ -74,13 +76,33 @@ _SLIPS: tuple[tuple[Any, ...], ...] = (
         for n in (16, 32, 64, 128)
     ),
 )
-_TOKEN_BY_TOKEN = ("delta", "output", "final", "packing", "carry", "state limit", "stage")
+_CHANNEL_SLIPS = (
+    ("channels", "first", "indexing", "channel gates", "Every channel takes the first one's gate"),
+    ("channels", "mean", "formula", "channel gates", "Every channel takes the mean of the gates"),
+    ("decayed", "values", "indexing", "channel gates", "The gates decay the state along V, not K"),
+)
+_TOKEN_BY_TOKEN = (
+    "decayed",
+    "delta",
+    "output",
+    "final",
+    "packing",
+    "carry",
+    "state limit",
+    "stage",
+)
 
 
 def alternatives(outcome: Outcome) -> Iterator[Alternative | Fit]:
     inputs = outcome.trial.inputs
-    yield from (Alternative(*slip) for slip in _SLIPS)
-    yield from stage_slips.alternatives(inputs["v"].shape[1])
+    raw = "a" in inputs
+    yield from (Alternative(*slip) for slip in _SLIPS if not (raw and slip[0] == "gate"))
+    yield from raw_gates.alternatives() if raw else ()
+    yield from token_states.ALTERNATIVES if token_states.KEYWORD in inputs else ()
+    if has_channel_gates(inputs):
+        yield from (Alternative(*slip) for slip in _CHANNEL_SLIPS)
+    else:
+        yield from stage_slips.alternatives(inputs["v"].shape[1])
     yield factor_fit("scale_factor", "scale", "The scale on q is")
     yield Fit(_fixed_scale, (inputs["k"].shape[-1] ** -0.5,))
     yield factor_fit("gate_factor", "gate factor", "g is")
@@ -110,11 +132,15 @@ def _state_limit(limit: float) -> Alternative:
 
 def _as_read(inputs: Arrays, reading: Reading) -> Arrays:
     """The inputs after the slips that come before the rule itself."""
+    inputs = with_gates(inputs, reading)
     inputs = inputs | {n: inputs[n].astype(np.float64) for n in PER_TOKEN if inputs[n] is not None}
     if swapped := reading.get("swapped"):
         first, second = str(swapped).split()
-        if inputs[first] is not None:
+        if np.shape(inputs[first]) == np.shape(inputs[second]):
             inputs |= {first: inputs[second], second: inputs[first]}
+    if "channels" in reading:
+        g = inputs["g"]
+        inputs["g"] = g[..., 0] if reading["channels"] == "first" else g.mean(-1)
     if reading.get("scale keyword"):
         inputs["scale"] = None
     if inputs.get(FLAG) and ("normalised" in reading or "norm" in reading):
@@ -144,11 +170,13 @@ def model(inputs: Arrays, reading: Reading) -> Arrays:
     shape = (rows * (len(offsets) - 1), heads, case["k"].shape[3], value_size)
     if case["initial_state"] is None or reading.get("initial"):
         case["initial_state"] = np.zeros(shape)
-    if case["initial_state"].shape != shape:
+    if case["initial_state"].shape != shape or ("decayed" in reading and shape[2] != shape[3]):
         return {}
     case["initial_state"] = case["initial_state"].astype(np.float64)
     # A multiplier may be negative, and then has no log.
     signed = reading["gate"] == "multiplier" and np.isnan(case["g"]).any()
+    if signed and token_states.KEYWORD in inputs:
+        return {}
     if signed or any(reading.get(entry) for entry in _TOKEN_BY_TOKEN):
         decay = inputs["g"] if signed else np.exp(case["g"])
         out, state = _by_sequence(case, decay, offsets, reading)
@@ -198,7 +226,9 @@ def _sequence(
         if t and "carry" in reading and t % number_in(reading, "carry") == 0:
             state = np.zeros_like(state)
         before = state
-        a, b, key = decay[:, t, :, None, None], beta[:, t, :, None, None], k[:, t, :, None]
+        a = decay[:, t].reshape(*v[:, t].shape[:2], -1, 1)
+        a = a.swapaxes(2, 3) if "decayed" in reading else a
+        b, key = beta[:, t, :, None, None], k[:, t, :, None]
         decayed = before if slip == "decay last" else a * before
         held = 0 if slip == "none" else key @ (before if slip == "undecayed" else decayed)
         on_held = {"added": -b, "unscaled": 1}.get(slip, b)

@@ -8,10 +8,12 @@ import numpy as np
 from lastbit import cases
 from lastbit._base.arrays import Array, numpy_dtype
 from lastbit.checker._op import Op, with_nan
+from lastbit.checker._readings import number_in
 from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings, Size, size_of
 from lastbit.checker._trial import UPSTREAM, Arrays
 
+from . import token_states
 from .conventions import FLAG, in_declared_form, padding_slot
 
 REGIMES: tuple[Settings, ...] = ({}, {"tokens": 1})
@@ -136,6 +138,14 @@ def _ways_to_call(op: Op) -> Iterator[Factor]:
         Level("none", "without an initial state", carry),
         pool("pool", "on a pool of states"),
         pool("padded-pool", "on a pool of states with a padding slot"),
+        Level(
+            "token-pool",
+            "when the state after each token is stored",
+            Blame("carry", "token states"),
+            ("initial_state", "token_states"),
+            needs={"rows": 3, "tokens": 4},
+            shows="a state for each token",
+        ),
     )
     yield Choice("state", states, simplest="none")
     flag, shows = Blame("flag", "l2norm"), "flags have their effect"
@@ -222,6 +232,7 @@ def allows(op: Op, s: Settings) -> bool:
     packed, pooled = s["packing"] != "none", "pool" in str(s["state"])
     in_pieces = op.contract.max_tokens or op.contract.token_multiple
     idle, heads = s["beta"] == "zero", int(s["heads"])
+    fed = int(s["tokens"]) > (op.contract.max_tokens or int(s["tokens"]))
     conflicts = (
         int(s["rows"]) > 1 and not packed and not op.tries("batches"),
         s["grouping"] in ("2", "3") and heads % int(s["grouping"]) != 0,
@@ -233,10 +244,15 @@ def allows(op: Op, s: Settings) -> bool:
         s["split"] != "no" and (packed or pooled or int(s["tokens"]) < 2),
         s["upstream"] == "state" and s["final-state"] == "unasked",
         s["backward"] == "yes" and (pooled or not _has_gradients(op, s)),
+        pooled and op.declared["pool_dtype"] == "float16" and s["values"] != "usual",
         s["beta"] == "float32" and s["dtype"] == "float32",
         s["norms"] != "usual" and s["l2norm"] == "off",
         s["nan"] == "initial_state" and s["state"] == "none",
         s["gates"] == "absent" and (s["nan"] == "g" or s["zeros"] != "none"),
+        s["state"] == "token-pool"
+        and (packed or fed or int(s["tokens"]) > token_states.MAX_TOKENS),
+        pooled and fed and op.declared["pool_dtype"] != "float32",  # each call would round it
+        op.declared["gate"] == "raw" and not _has_raw_form(op, s),
         # One hard value would hide the other.
         s["keys"] != "random" and s["beta"] not in ("usual", "high"),
         s["keys"] != "random" and s["gates"] not in _MILD_GATES,
@@ -247,14 +263,21 @@ def allows(op: Op, s: Settings) -> bool:
     return not any(conflicts)
 
 
+def _has_raw_form(op: Op, s: Settings) -> bool:
+    """Softplus gives no infinity, and a sigmoid nothing above 1."""
+    too_large = s["beta"] == "to-2" and number_in(op.declared, "beta_factor") < 2
+    return not (too_large or s["beta"] == "float32" or s["gates"] in ("closed", "absent"))
+
+
 def _has_gradients(op: Op, s: Settings) -> bool:
     # The oracle's gradients are of the standard form, which only these conventions keep.
-    kept = {"scale", "state_layout", "l2norm", "padding_slot"}
+    kept = {"scale", "state_layout", "l2norm", "padding_slot", "pool_dtype"}
     # Autograd through many a sound forward pass gives NaN under strong decay, so only a kernel that
     # claims gradients is held to them there.
     gates = (*_MILD_GATES, "sum-112") if op.requires("gradients") else _MILD_GATES
     return (
         dict(op.contract.conventions).keys() <= kept
+        and not op.tries("channel_gates")
         and s["gates"] in gates
         and s["keys"] in ("random", "near")
         and s["beta"] in ("usual", "high", "one", "float32")
@@ -267,6 +290,8 @@ def cost(s: Settings) -> float:
     key_size, value_size = size_of(s)
     state = 24  # a state takes as long to draw and to grade as this many tokens
     per_head = (int(s["tokens"]) + state) * max(key_size * value_size / 64**2, 0.5)
+    if s["state"] == "token-pool":
+        per_head *= int(s["tokens"])
     return int(s["rows"]) * int(s["heads"]) * per_head * (4 if s["backward"] == "yes" else 1)
 
 
@@ -284,11 +309,19 @@ def build(op: Op, s: Settings) -> Arrays:
         case[name] = case[name].astype(numpy_dtype(dtype))
     case |= {"initial_state": None, FLAG: s["l2norm"] == "on"}
     state_shape = (rows, case["v"].shape[2], *size_of(s))
-    if "pool" in str(s["state"]):
-        state_shape = (rows + 3, *state_shape[1:])
+    if pooled := "pool" in str(s["state"]):
         case |= {"state_indices": _slots(op, s), "inplace_state": True}
+        state_shape = (case["state_indices"].size + 3, *state_shape[1:])
+    if s["state"] == "token-pool":
+        case[token_states.KEYWORD] = (np.arange(1, rows + 1) % int(s["tokens"]) + 1).astype(
+            np.int32
+        )
     if s["state"] != "none":
         case["initial_state"] = op.random(s, "state", state_shape, scale=_magnitude(s) / 4)
+        if pooled:
+            case["initial_state"] = case["initial_state"].astype(
+                numpy_dtype(op.declared["pool_dtype"])
+            )
     if lengths is not None:
         case["cu_seqlens"] = np.cumsum([0, *lengths]).astype(np.int32)
     if s["scale"] == "given":
@@ -303,6 +336,7 @@ def build(op: Op, s: Settings) -> Arrays:
         case[UPSTREAM + "final_state"] = op.random(s, "upstream state", state_shape, scale=0.25)
     case = in_declared_form(case, op.declared)
     if (name := str(s["nan"])) != "none":
+        name = name if name in case else {"g": "a", "beta": "b"}[name]
         case[name] = with_nan(case[name], (0,) * case[name].ndim)
     return case
 
@@ -319,9 +353,10 @@ def _lengths(s: Settings) -> list[int] | None:
 
 def _slots(op: Op, s: Settings) -> Array:
     """Out of order, and with the first slot in use unless that stands for padding."""
-    rows, padding = int(s["rows"]), padding_slot(op.declared)
-    free = [slot for slot in range(rows + 3) if slot != padding]
-    slots = np.array([*free[rows:1:-1], free[0]], np.int32)
+    shape = [int(s["rows"]), int(s["tokens"])][: 2 if s["state"] == "token-pool" else 1]
+    count, padding = int(np.prod(shape)), padding_slot(op.declared)
+    free = [slot for slot in range(count + 3) if slot != padding]
+    slots = np.array([*free[count:1:-1], free[0]], np.int32).reshape(shape)
     if s["state"] == "padded-pool":  # a stray write would go to the first or the last slot
         slots[-1] = free[1]
         slots[1::4] = padding
@@ -362,6 +397,10 @@ def _tokens(op: Op, s: Settings, shape: tuple[int, int]) -> Arrays:
     arrays = {"q": q * _norms(op, s, "q", q), "k": k * _norms(op, s, "k", k)}
     arrays |= {name: case[name] for name in ("v", "g", "beta")}
     _mark(s, arrays)
+    if op.tries("channel_gates"):  # then every case has them
+        how = {"distribution": "uniform", "scale": 1.9, "shift": 0.05}
+        shares = op.random(s, "channels", (*shape, heads, key_size), **how)
+        arrays["g"] = arrays["g"][..., None] * shares
     return arrays | ({"g": None} if s["gates"] == "absent" else {})
 
 

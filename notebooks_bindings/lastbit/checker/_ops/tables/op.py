@@ -25,7 +25,7 @@ _OPTIONAL = (*suite.TYPES, *suite.YARN_VARIANTS, "mrope", "mrope_interleaved", "
 _SPELLINGS = ("spelling_4", "spelling_5")
 
 
-def _angle_noise(pairs: slips.Pairs, layout: object) -> Array:
+def angle_noise(pairs: slips.Pairs, layout: object) -> Array:
     """How far FP32 may put each angle off. A frequency errs by more units the smaller it is: as a
     power of theta, through its exponent, and as a running product, through the pairs before it."""
     entries = np.arange(len(pairs.frequencies))
@@ -33,6 +33,17 @@ def _angle_noise(pairs: slips.Pairs, layout: object) -> Array:
     size = np.abs(pairs.frequencies)
     units = 1 + np.abs(np.log(np.where(size > 0, size, 1))) + pair[str(layout)] / 8
     return UNIT_ROUNDOFF["float32"] * (1 + units * np.abs(pairs.positions) * size)
+
+
+def ignored_spelling(
+    op: Op, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]
+) -> str:
+    """`Op.declines` for any op that takes a config."""
+    if feature in _SPELLINGS:
+        both = op.case({**(outcome.trial.settings or {}), "spelling": "both"})
+        if difference(outcome.results, call(both).results):
+            return "it silently gives other results for a config with only that version's keys"
+    return ""
 
 
 class RopeTables(Op):
@@ -113,11 +124,7 @@ class RopeTables(Op):
         return named(fn(copy.deepcopy(arguments["config"]), positions, **options), self.outputs)
 
     def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
-        if feature in _SPELLINGS:
-            both = self.case({**(outcome.trial.settings or {}), "spelling": "both"})
-            if difference(outcome.results, call(both).results):
-                return "it silently gives other tables for a config with only that version's keys"
-        return ""
+        return ignored_spelling(self, feature, outcome, call)
 
     def truth(self, trial: Trial) -> Arrays:
         layout = str(self.declared["layout"])
@@ -132,9 +139,7 @@ class RopeTables(Op):
     def entry_bound(self, trial: Trial, output: str, precision: str) -> Array:
         pairs = slips.pairs_of(trial.inputs, self.declared)
         rounding = UNIT_ROUNDOFF[precision] / 2 * np.abs(self.reference(trial).truth[output])
-        return MULTIPLE * (
-            pairs.magnitude * _angle_noise(pairs, self.declared["layout"]) + rounding
-        )
+        return MULTIPLE * (pairs.magnitude * angle_noise(pairs, self.declared["layout"]) + rounding)
 
     def classes(self, dtype: str) -> tuple[str, ...]:
         return PRECISIONS[PRECISIONS.index(dtype) :]
@@ -157,7 +162,7 @@ class RopeTables(Op):
         if any(np.shape(results.get(name, ())) != x.shape for name, x in wanted.items()):
             return None
         pairs = slips.pairs_of(trial.inputs, inquiry.reading)
-        noise = _angle_noise(pairs, inquiry.reading["layout"]) + UNIT_ROUNDOFF[trial.dtype]
+        noise = angle_noise(pairs, inquiry.reading["layout"]) + UNIT_ROUNDOFF[trial.dtype]
         got = results["cos"].astype(np.float64) + 1j * results["sin"].astype(np.float64)
         arrays = (pairs.positions, wanted["cos"] + 1j * wanted["sin"], got, MULTIPLE * noise)
         table = measure.Table(pairs.frequencies, *(x.reshape(-1, x.shape[-1]) for x in arrays))

@@ -1,0 +1,71 @@
+"""The gates in FP64, under any reading of their formula, and that formula's inverse."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lastbit._base.arrays import Array, DTypeLike
+from lastbit.checker._ops.simple import sigmoid, widened
+from lastbit.checker._readings import Alternative, Fit, Reading, number_in
+from lastbit.checker._trial import Arrays
+
+VANISHING = -120.0
+"""Softplus and sigmoid of this are 0 in FP32."""
+
+_NARROW = ("narrow arithmetic", "narrow gate")
+# entry, value, kind, name, text
+_SLIPS = (
+    ("A", "itself", "formula", "A_log form", "A_log is taken for A itself, with no exp"),
+    ("A", "negated", "formula", "A_log form", "A_log is taken for -A, with no exp"),
+    ("dt_bias", "outside", "formula", "dt_bias order", "dt_bias is added after softplus"),
+    ("softplus", "relu", "formula", "softplus form", "relu stands in for softplus"),
+    ("softplus", "sigmoid", "formula", "softplus form", "A sigmoid stands in for softplus"),
+    ("softplus", "exp", "formula", "softplus form", "exp stands in for softplus"),
+    ("softplus", "none", "formula", "softplus form", "There is no softplus"),
+    ("beta", "raw", "formula", "no sigmoid", "beta is b itself, with no sigmoid"),
+    ("inputs", "swapped", "formula", "a and b swapped", "a and b have changed places"),
+    ("narrow", "sum", *_NARROW, "a + dt_bias is rounded to a's dtype"),
+    ("narrow", "exp", *_NARROW, "exp(A_log) is rounded to A_log's dtype"),
+)
+
+
+def alternatives() -> Iterator[Alternative | Fit]:
+    def threshold(x: float) -> Alternative:
+        text = f"softplus(x) is taken to be x from {x:.4g} on"
+        return Alternative("threshold", x, "formula", "softplus threshold", text)
+
+    yield from (Alternative(*slip) for slip in _SLIPS)
+    yield from map(threshold, (1, 2, 3, 4, 5, 6, 8, 10))
+
+
+def inputs_for(g: Array, beta: Array, dtype: DTypeLike) -> Arrays:
+    """Raw inputs of this dtype whose gates are near these. The parameters differ between heads."""
+    log = np.cos(np.arange(g.shape[2])).astype(dtype)
+    bias = (np.sin(np.arange(np.prod(g.shape[2:]))) - 2).astype(dtype)
+    step = -g / np.exp(widened(log)).reshape(-1, *(1,) * (g.ndim - 3))
+    with np.errstate(divide="ignore"):
+        a = step + np.log(-np.expm1(-step)) - widened(bias).reshape(g.shape[2:])
+        b = np.log(beta) - np.log1p(-beta)
+    a, b = np.maximum(a, VANISHING), b.clip(VANISHING, -VANISHING)
+    return {"a": a.astype(dtype), "b": b.astype(dtype), "A_log": log, "dt_bias": bias}
+
+
+def gates(inputs: Arrays, reading: Reading) -> Arrays:
+    a, b, log, bias = (widened(inputs[name]) for name in ("a", "b", "A_log", "dt_bias"))
+    if a.ndim > b.ndim:  # a gate for each channel
+        log, bias = log[:, None], bias.reshape(len(log), -1)
+    elif "inputs" in reading:
+        a, b = b, a
+    x = a if "dt_bias" in reading else a + bias
+    rate = {"itself": log, "negated": -log}.get(str(reading.get("A")), np.exp(log))
+    if reading.get("narrow") == "sum":
+        x = widened((a + widened(bias.astype(inputs["a"].dtype))).astype(inputs["a"].dtype))
+    elif reading.get("narrow") == "exp":
+        rate = widened(rate.astype(inputs["A_log"].dtype))
+    forms = {"relu": np.maximum(x, 0), "sigmoid": sigmoid(x), "exp": np.exp(x), "none": x}
+    step = forms.get(str(reading.get("softplus")), np.logaddexp(0, x))
+    if "threshold" in reading:
+        step = np.where(x > number_in(reading, "threshold"), x, step)
+    if "dt_bias" in reading:
+        step = step + bias
+    return {"g": -rate * step, "beta": b if "beta" in reading else sigmoid(b)}

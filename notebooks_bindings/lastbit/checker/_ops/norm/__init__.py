@@ -1,0 +1,1 @@
+"""The RMS norms: the gated one, and the one before RoPE."""

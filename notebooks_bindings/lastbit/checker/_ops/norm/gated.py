@@ -1,0 +1,107 @@
+"""The gated RMS norm, as the checker sees it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from lastbit import oracle
+from lastbit._base.profiles import parity_unwarned
+from lastbit._ops.norm.call import gated_rms_norm
+from lastbit._ops.tables.hf_config import ConfigLike
+from lastbit.checker._op import SHARED_FEATURES, Need
+from lastbit.checker._ops import simple
+from lastbit.checker._ops.gdn.op import GatedDeltaRule
+from lastbit.checker._ops.simple import sigmoid, widened
+from lastbit.checker._readings import POSITIVE, Alternative, Fit, Open, Reading
+from lastbit.checker._suite import common
+from lastbit.checker._suite.factors import Factor, Settings
+from lastbit.checker._trial import Arrays, Outcome, Trial
+
+from .shared import EPSILON, FEATURES, Norm, normalised
+
+# entry, value, kind, name, text
+_SLIPS = (
+    ("activation", "silu", "convention", "activation", "The gate goes through SiLU"),
+    ("activation", "sigmoid", "convention", "activation", "The gate goes through a sigmoid"),
+    ("activation", "none", "formula", "activation", "The gate has no activation"),
+    ("order", "gate first", "formula", "gate order", "The gate is applied before the norm"),
+    ("inputs", "swapped", "formula", "x and gate swapped", "x and the gate have changed places"),
+)
+
+
+class GatedRmsNorm(Norm):
+    name = "gated_rms_norm"
+    outputs = ("out",)
+    positional = ("x", "gate", "weight")
+    read_only = ("weight",)
+    letters: ClassVar[Mapping[str, str]] = dict.fromkeys(("x", "gate", "out"), "bth-") | {
+        "weight": "-"
+    }
+    standard: ClassVar[Reading] = {"activation": "silu", "epsilon": EPSILON, "weight": "plain"}
+    conventions: ClassVar[Mapping[str, tuple[object, ...] | Open]] = {
+        "activation": ("silu", "sigmoid"),
+        "epsilon": POSITIVE,
+    }
+    features: ClassVar[Mapping[str, Need]] = FEATURES | SHARED_FEATURES
+    recipes: ClassVar[Mapping[str, str]] = {
+        "step": "Qwen3.5's, which rounds the norm, and then its product with the weight",
+        "wide": "FP32 throughout, then one cast",
+    }
+    eager_recipes = ("step",)
+    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        name: (name,) for name in (*positional, *outputs)
+    }
+
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]:
+        rule: dict[str, Any] = GatedDeltaRule.like(config)
+        return {"sizes": [size for _, size in rule["sizes"]], "heads": rule["heads"]}
+
+    def factors(self) -> Iterator[Factor]:
+        yield common.dtypes(self.contract.dtypes)
+        yield simple.sizes(self, "at a head size of {}", (128, 64), (96, 2, 17, 192, 256, 1000))
+        yield common.rows(self.tries("batches"))
+        yield common.heads(self.contract.heads)
+        yield simple.tokens()
+        yield from self.options()
+        yield common.layouts()
+        yield from simple.hard_values(["x", "gate"])
+
+    def cost(self, s: Settings) -> float:
+        return int(s["rows"]) * int(s["heads"]) * int(s["tokens"]) * int(s["size"]) / 128
+
+    def draw(self, s: Settings) -> Arrays:
+        shape = tuple(int(s[name]) for name in ("rows", "tokens", "heads", "size"))
+        case = {name: self.random(s, name, shape, dtype=s["dtype"]) for name in ("x", "gate")}
+        return case | {"weight": self.weight(s, "weight", shape[3])} | self.eps_keyword(s)
+
+    def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
+        """HF passes [tokens x heads, D]."""
+        arrays = {n: inputs[n] for n in ("x", "gate") if 0 < getattr(inputs[n], "ndim", 0) < 4}
+        flat = {name: x.reshape(1, -1, 1, x.shape[-1]) for name, x in arrays.items()}
+        return super().adopt(inputs | flat)
+
+    def _through(self, norm: Any, trial: Trial, **options: Any) -> Arrays:
+        inputs = trial.inputs | {"eps": self.eps_of(trial.inputs)}
+        return {"out": norm(**inputs, activation=self.declared["activation"], **options)}
+
+    def truth(self, trial: Trial) -> Arrays:
+        return self._through(oracle.gated_rms_norm, trial, progress=False)
+
+    def twin(self, trial: Trial, recipe: str) -> Arrays:
+        with parity_unwarned():
+            return self._through(gated_rms_norm, trial, rounding=recipe)
+
+    def model(self, trial: Trial, reading: Reading) -> Arrays:
+        x, gate = trial.inputs["x"], trial.inputs["gate"]
+        if "inputs" in reading:
+            x, gate = gate, x
+        gate = widened(gate)
+        factors = {"silu": gate * sigmoid(gate), "sigmoid": sigmoid(gate), "none": gate}
+        factor = factors[str(reading["activation"])]
+        if "order" in reading:
+            x, factor = widened(x) * factor, 1
+        return {"out": normalised(x, trial.inputs["weight"], 2, trial.inputs, reading) * factor}
+
+    def alternatives(self, outcome: Outcome) -> Iterator[Alternative | Fit]:
+        yield from (Alternative(*slip) for slip in _SLIPS)
+        yield from super().alternatives(outcome)

@@ -1,0 +1,1 @@
+"""RoPE from positions and a config."""

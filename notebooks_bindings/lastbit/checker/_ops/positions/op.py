@@ -1,0 +1,202 @@
+"""RoPE from positions, as the checker sees it.
+
+It is the tables' op followed by a rotation, so it has the tables' cases and readings. A kernel's
+tables are measured from its results, and diagnosed as tables are.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lastbit import oracle
+from lastbit._base.arrays import Array
+from lastbit._ops.rope.call import rope
+from lastbit._ops.tables.config import read_rope_config
+from lastbit._ops.tables.hf_config import ConfigLike
+from lastbit.checker._op import Inquiry, Label, Need, named
+from lastbit.checker._ops.rope import readings as rope_readings
+from lastbit.checker._ops.rope.op import Rope
+from lastbit.checker._ops.simple import SimpleOp, widened
+from lastbit.checker._ops.tables import slips, suite
+from lastbit.checker._ops.tables.op import RopeTables, angle_noise, ignored_spelling
+from lastbit.checker._readings import Alternative, Reading
+from lastbit.checker._reference import MULTIPLE, UNIT_ROUNDOFF, Baseline
+from lastbit.checker._suite import common
+from lastbit.checker._suite.factors import Choice, Factor, Settings, size_of
+from lastbit.checker._trial import Arrays, Outcome, Trial
+
+_PAIRINGS = {
+    "half": "Lane i is paired with lane i + R/2",
+    "adjacent": "Neighbouring lanes are paired",
+}
+_FAR = 32767
+"""Only at such a position does a slow pair's wrong frequency outgrow BF16's rounding of q."""
+_ROUNDINGS = 3
+"""Rounded tables, products and a sum put an element off by at most so many units of its pair."""
+
+
+def _as_complex(x: Array, pairs: int, reading: Reading) -> Array:
+    first, second = rope_readings.members(2 * pairs, reading["pairing"] == "adjacent")
+    return widened(x[..., first]) + 1j * widened(x[..., second])
+
+
+def _with_pairs(x: Array, pairs: Array, reading: Reading) -> Array:
+    """x with complex numbers in the place of its rotated lanes."""
+    x = widened(x)
+    first, second = rope_readings.members(2 * pairs.shape[-1], reading["pairing"] == "adjacent")
+    x[..., first], x[..., second] = pairs.real, pairs.imag
+    return x
+
+
+class RopePositions(SimpleOp):
+    name = "rope_positions"
+    outputs = ("q_out", "k_out")
+    positional = ("q", "k", "position_ids", "config")
+    read_only = ("position_ids",)
+    # A lane counts as a head, so that each is a tile of its own: the noise in a fast pair's angle
+    # would hide a slow pair that never turns.
+    letters: ClassVar[Mapping[str, str]] = dict.fromkeys(("q", "k", *outputs), "b-th")
+    nouns: ClassVar[Mapping[str, str]] = {"h": "lane", "-": "head"}
+    stretch = 1
+    limits = ("sizes", "heads")
+    standard: ClassVar[Reading] = {"pairing": "half"}
+    conventions: ClassVar[Mapping[str, tuple[object, ...]]] = {"pairing": tuple(_PAIRINGS)}
+    features: ClassVar[Mapping[str, Need]] = {**RopeTables.features, "model_layout": Need.REQUIRED}
+    recipes: ClassVar[Mapping[str, str]] = {
+        name: f"lastbit.rope_tables, then {Rope.recipes[name]}" for name in ("step", "wide")
+    }
+    eager_recipes = ("step",)
+    extras = RopeTables.extras
+
+    @cached_property
+    def _tables(self) -> RopeTables:
+        return RopeTables(replace(self.contract, conventions=(("layout", "pair"),)))
+
+    def validate(self) -> None:
+        self._tables.validate()
+
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]:
+        return Rope.like(config)
+
+    def factors(self) -> Iterator[Factor]:
+        for factor in suite.factors(self):
+            if factor.name == "layout":
+                transposed = "q and k transposed in memory, as HF passes them"
+                yield common.layouts(
+                    common.strided("swapped", transposed, "model_layout"), far=False
+                )
+            elif isinstance(factor, Choice) and factor.name in ("scaling", "mrope"):
+                usual, *others = factor.levels
+                far = (replace(level, needs={"reach": _FAR}) for level in others)
+                yield replace(factor, levels=(usual, *far))
+            else:
+                yield factor
+            if factor.name == "rows":
+                yield common.heads(self.contract.heads)
+
+    def allows(self, settings: Settings) -> bool:
+        return self._tables.allows(settings)
+
+    def cost(self, settings: Settings) -> float:
+        return self._tables.cost(settings) * (1 + int(settings["heads"]))
+
+    def draw(self, settings: Settings) -> Arrays:
+        rows, heads, tokens = (int(settings[name]) for name in ("rows", "heads", "tokens"))
+        key_heads = heads // 2 if heads % 2 == 0 else heads
+        counts = zip("qk", self.contract.heads or (heads, key_heads), strict=True)
+        how = {"dtype": settings["dtype"], "scale": 0.5}
+        size = size_of(settings)[0]
+        return {n: self.random(settings, n, (rows, h, tokens, size), **how) for n, h in counts}
+
+    def build(self, settings: Settings) -> Arrays:
+        return self.draw(settings) | self._tables.build(settings)
+
+    def axes(self, name: str, inputs: Arrays) -> str:
+        return self.letters.get(name) or self._tables.axes(name, inputs)
+
+    def reach(self, trial: Trial) -> dict[str, int]:
+        return self._tables.reach(self._of_tables(trial)) | {"heads": trial.inputs["q"].shape[1]}
+
+    def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
+        for name in "qk":
+            self.check_axes(name, inputs[name])
+        return {n: inputs[n] for n in "qk"} | self._tables.adopt(inputs)[0], inputs["q"].dtype.name
+
+    def layout_of(self, trial: Trial, name: str) -> str:
+        return trial.layout
+
+    def shrinkable(self, trial: Trial) -> str:
+        return "bt"
+
+    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+        q, k, positions, config = (arguments[name] for name in self.positional)
+        returned = fn(q, k, positions, copy.deepcopy(config))
+        return named(
+            (q, k) if returned is None and self.contract.inplace else returned, self.outputs
+        )
+
+    def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
+        return ignored_spelling(self, feature, outcome, call)
+
+    def _of_tables(self, trial: Trial) -> Trial:
+        return replace(trial, inputs={n: trial.inputs[n] for n in ("config", "position_ids")})
+
+    def _rotated(
+        self, rotate: Callable[..., Any], trial: Trial, tables: Arrays, **how: Any
+    ) -> Arrays:
+        arrays = (trial.inputs["q"], trial.inputs["k"], *tables.values())
+        rotated = rotate(*arrays, table="pair", pairing=self.declared["pairing"], **how)
+        return named(rotated, self.outputs)
+
+    def truth(self, trial: Trial) -> Arrays:
+        tables = self._tables.truth(self._of_tables(trial))
+        return self._rotated(oracle.rope, trial, tables, progress=False)
+
+    def twin(self, trial: Trial, recipe: str) -> Arrays:
+        dtype = trial.dtype if recipe == "step" else "float32"
+        tables = self._tables.twin(replace(self._of_tables(trial), dtype=dtype), "hf-hopper")
+        return self._rotated(rope, trial, tables, rounding=recipe)
+
+    def baselines(self, trial: Trial, precision: str) -> list[Baseline]:
+        return []
+
+    def entry_bound(self, trial: Trial, output: str, precision: str) -> Array:
+        x = trial.inputs[output[0]]
+        pairs = slips.pairs_of(trial.inputs, self._tables.declared)
+        noise = MULTIPLE * angle_noise(pairs, "pair") + _ROUNDINGS * UNIT_ROUNDOFF[precision]
+        size = np.abs(_as_complex(x, len(pairs.frequencies), self.declared)) * pairs.magnitude
+        return _with_pairs(np.zeros(x.shape), (1 + 1j) * size * noise[:, None], self.declared)
+
+    def model(self, trial: Trial, reading: Reading) -> Arrays:
+        tables = self._tables.model(trial, {**reading, "layout": "pair"})
+        if not tables or 2 * tables["cos"].shape[-1] > trial.inputs["q"].shape[-1]:
+            return {}
+        turn = (tables["cos"] + 1j * tables["sin"])[:, None]
+        return {
+            f"{name}_out": _with_pairs(x, _as_complex(x, turn.shape[-1], reading) * turn, reading)
+            for name, x in trial.inputs.items()
+            if name in ("q", "k")
+        }
+
+    def alternatives(self, outcome: Outcome) -> Iterator[Alternative]:
+        for value, text in _PAIRINGS.items():
+            yield Alternative("pairing", value, "convention", "pairing", text)
+        yield from (x for x in self._tables.alternatives(outcome) if x.entry != "layout")
+
+    def inspect(self, inquiry: Inquiry) -> Label | None:
+        """Each pair's cos + i sin is the factor that takes the heads of q nearest to q_out."""
+        trial, got = inquiry.outcome.trial, inquiry.outcome.results.get("q_out", np.empty(0))
+        if inquiry.miss.flaw not in ("", "bias") or np.shape(got) != trial.inputs["q"].shape:
+            return None
+        pairs = read_rope_config(trial.inputs["config"]).width // 2
+        before, after = (_as_complex(x, pairs, inquiry.reading) for x in (trial.inputs["q"], got))
+        turn = (after * before.conj()).sum(1) / (before * before.conj()).sum(1)
+        measured = Outcome(self._of_tables(trial), {"cos": turn.real, "sin": turn.imag})
+        reading = {**inquiry.reading, "layout": "pair"}
+        label = self._tables.inspect(inquiry._replace(outcome=measured, reading=reading))
+        return label and label._replace(text=f"{label.text}. An entry is a pair of lanes")

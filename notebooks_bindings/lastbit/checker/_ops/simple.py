@@ -1,0 +1,147 @@
+"""What the ops have in common that are one call on arrays with fixed axes."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lastbit._base.arrays import FLOAT_DTYPES, Array, dtype_name
+from lastbit.checker._contract import PRECISIONS
+from lastbit.checker._op import Op, named, with_nan
+from lastbit.checker._reference import UNIT_ROUNDOFF, Baseline
+from lastbit.checker._suite import common
+from lastbit.checker._suite.factors import DRAW, Blame, Choice, Factor, Level, Settings, Size
+from lastbit.checker._trial import UPSTREAM, Arrays, Trial
+
+_LENGTHS = (1, 2, 3, 4, 15, 16, 17, 63, 64, 65, 128, 129, 256, 257, 1024, 2049, 4097, 8192)
+# Squares of the huge values overflow FP16, and those of the tiny ones are near a norm's epsilon.
+_SCALES = {"huge": 2.0**8, "tiny": 2.0**-10}
+_JITTERS = 2
+
+
+def is_float(x: object) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.name in FLOAT_DTYPES
+
+
+def tokens(usual: int = 40) -> Size:
+    remainder = Blame("indexing", "partial block")
+    return Size(
+        "tokens", "{} tokens", usual, _LENGTHS, (1, 65, 8192), common.LONG_SEQUENCE, 20, remainder
+    )
+
+
+def sizes(op: Op, text: str, usual: Sequence[int], odd: Sequence[int]) -> Choice:
+    """The contract's sizes, or else these. `text` has a place for the number."""
+
+    def level(n: int, *features: str, crossed: bool = True) -> Level:
+        return Level(str(n), text.format(n), Blame("indexing", "size"), features, crossed)
+
+    levels = [level(n) for n in [n for n, _ in op.contract.sizes] or usual]
+    if not op.contract.sizes:
+        levels += [level(n, "odd_sizes", crossed=n == odd[0]) for n in odd]
+    return Choice("size", tuple(levels))
+
+
+def hard_values(names: Sequence[str], *features: str) -> Iterator[Factor]:
+    """The factors that `SimpleOp.build` applies to these inputs."""
+    levels = [Level("usual")]
+    for name in names:
+        zeros = Blame("formula", "zero inputs")
+        levels += [
+            Level(f"huge-{name}", f"when {name} is very large", common.VALUE_RANGE, features),
+            Level(f"tiny-{name}", f"when {name} is very small", common.VALUE_RANGE, features),
+            Level(f"zero-{name}", f"when parts of {name} are exactly 0", zeros, features, False),
+        ]
+    yield Choice("values", tuple(levels), hard=True)
+    yield common.nans(names)
+
+
+class SimpleOp(Op):
+    letters: ClassVar[Mapping[str, str]]
+    """The axes of each array, input or output."""
+    positional: ClassVar[tuple[str, ...]]
+    """The inputs that are passed by position. The others are keywords."""
+
+    @abstractmethod
+    def draw(self, settings: Settings) -> Arrays:
+        """A case's inputs, with ordinary values."""
+
+    def build(self, settings: Settings) -> Arrays:
+        case = self.draw(settings)
+        how, _, name = str(settings["values"]).partition("-")
+        if case.get(name) is not None:
+            x = case[name] = (case[name] * _SCALES.get(how, 1)).astype(case[name].dtype, order="C")
+            if how == "zero":  # single elements, and whole vectors
+                x.reshape(-1)[::5] = 0
+                np.atleast_2d(x).reshape(-1, np.atleast_1d(x).shape[-1])[1::3] = 0
+        if case.get(name := str(settings["nan"])) is not None:
+            case[name] = with_nan(case[name], (0,) * case[name].ndim)
+        return case
+
+    def axes(self, name: str, inputs: Arrays) -> str:
+        return self.letters.get(name, "-" * np.ndim(inputs.get(name, ())))
+
+    def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
+        case = {name: inputs[name] for name in self.positional}
+        case |= {name: x for name, x in inputs.items() if x is not None}
+        for name, x in case.items():
+            if name not in self.letters and name not in self.keywords.values():
+                raise ValueError(f"got the input {name!r}, wanted only those of {self.name}")
+            self.check_axes(name, x)
+        return case, dtype_name(case[self.positional[0]].dtype)
+
+    def check_axes(self, name: str, x: object) -> None:
+        if name in self.letters and getattr(x, "ndim", None) != len(self.letters[name]):
+            got = f"shape {list(x.shape)}" if hasattr(x, "shape") else type(x).__name__
+            raise ValueError(f"{name}: got {got}, wanted {len(self.letters[name])} axes")
+
+    def layout_of(self, trial: Trial, name: str) -> str:
+        """Kernels take a layer's parameters to be dense, as they are."""
+        per_token = [key for key, axes in self.letters.items() if {"b", "t"} & set(axes)]
+        is_parameter = per_token and name.removeprefix(UPSTREAM) not in per_token
+        return "dense" if is_parameter else super().layout_of(trial, name)
+
+    def returned(self, fn: Callable[..., Any], arguments: Arrays) -> Any:
+        keywords = {name: x for name, x in arguments.items() if name not in self.positional}
+        return fn(*(arguments[name] for name in self.positional), **keywords)
+
+    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+        return self.with_names(self.returned(fn, arguments))
+
+    def with_names(self, returned: Any) -> Arrays:
+        alone = len(self.outputs) == 1 and not isinstance(returned, tuple | list)
+        return named([returned] if alone else returned, self.outputs)
+
+    def classes(self, dtype: str) -> tuple[str, ...]:
+        return PRECISIONS[PRECISIONS.index(dtype) :]
+
+    def baselines(self, trial: Trial, precision: str) -> Sequence[Baseline]:
+        """A looser class than the dtype's has only the floor that its unit roundoff sets."""
+        if precision != trial.dtype:
+            return ()
+        return [*self.sound(trial), *(partial(self._jittered, trial, i) for i in range(_JITTERS))]
+
+    def sound(self, trial: Trial) -> Iterable[Baseline]:
+        """Sound algorithms in the inputs' own dtype."""
+        return [partial(self.twin, trial, self.eager_recipes[0])]
+
+    def _jittered(self, trial: Trial, draw: int) -> Arrays:
+        """The truth for inputs that are each off by one of FP32's roundings. Any stable algorithm
+        may err as much, where the twin's own roundings happen to cancel."""
+        inputs = dict(trial.inputs)
+        for name, x in trial.inputs.items():
+            if is_float(x) and not name.startswith(UPSTREAM):
+                signs = np.sign(self.random({DRAW: draw}, name, x.shape, dtype="float64"))
+                inputs[name] = np.asarray(widened(x) * (1 + UNIT_ROUNDOFF["float32"] * signs))
+        return self.truth(replace(trial, inputs=inputs))
+
+
+def widened(x: Array) -> Array:
+    return x.astype(np.float64)
+
+
+def sigmoid(x: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -x))

@@ -1,0 +1,243 @@
+"""The rest of a layer: the gates, the convolution, the norms, and RoPE from positions."""
+
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+
+from . import rope, tables
+from .specimen import as_if_dense, specimens_of, through
+
+
+def gates(slip=None):
+    def fn(a, b, log, dt_bias):
+        x = (a + dt_bias.to(a.dtype)).float() if slip == "narrow" else a.float() + dt_bias
+        if slip == "no bias":
+            x = a.float()
+        step = F.softplus(x, threshold=5 if slip == "threshold" else 20)
+        if slip in ("spelled out", "unguarded"):
+            step = (1 + x.exp()).log()
+            step = step if slip == "unguarded" else torch.where(x > 20, x, step)
+        rate = log.float() if slip == "no exp" else log.float().exp()
+        if slip == "heads wrap":
+            rate = rate[torch.arange(len(rate)) % 32]
+        if slip == "spelled out":
+            return -rate * step, 0.5 + 0.5 * (b.float() / 2).tanh()
+        return -rate * step, b.sigmoid() * (2 if slip == "doubled" else 1)
+
+    return fn
+
+
+def conv(slip=None, activation=F.silu):
+    def one(x, weight, bias, state):
+        """One sequence, [C, T], whose state is updated in place."""
+        taps, wide = weight.shape[1], x.dtype if slip == "narrow sums" else torch.float32
+        before = x.new_zeros(len(x), taps) if state is None or slip == "no history" else state
+        joined = torch.cat([before, x], 1)
+        window = joined[:, -(x.shape[1] + taps - 1) :].to(wide)
+        weight = (weight.flip(1) if slip == "flipped" else weight).to(wide)
+        y = sum(weight[:, j, None] * window[:, j : j + x.shape[1]] for j in range(taps))
+        if slip == "block edge" and x.shape[1] > 1024:
+            y[:, 1024] = weight[:, -1] * x[:, 1024]
+        if state is not None:
+            kept = F.pad(x, (taps, 0)) if slip == "short" else torch.cat([state, x], 1)
+            state.copy_(kept[:, -state.shape[1] :])
+        return activation(y if bias is None else y + bias[:, None]).to(x.dtype)
+
+    def fn(x, weight, bias=None, state=None, cu_seqlens=None, state_indices=None):
+        x = as_if_dense(x) if slip == "dense" else x
+        out = torch.zeros_like(x)
+        places = list(zip(x, out, strict=True))
+        if cu_seqlens is not None:
+            spans = pairwise(cu_seqlens.tolist())
+            places = [(x[0, :, i:j], out[0, :, i:j]) for i, j in spans]
+            if slip == "leak" and state is None:
+                places = [(x[0], out[0])]
+        slots = range(len(places)) if state_indices is None else state_indices.tolist()
+        for (part, result), slot in zip(places, slots, strict=True):
+            if slot >= 0 or slip == "padding":
+                result.copy_(one(part, weight, bias, None if state is None else state[slot]))
+        return out
+
+    return fn
+
+
+def rms(x, eps, slip=None):
+    x = x if slip == "narrow squares" else x.float()
+    squares = x.square().mean(-1, keepdim=True)
+    if slip == "sequential":
+        squares = x.square().cumsum(-1)[..., -1:] / x.shape[-1]
+    elif slip == "padded mean":
+        squares = squares * x.shape[-1] / 2 ** (x.shape[-1] - 1).bit_length()
+    return x / (squares.sqrt() + eps) if slip == "outside" else x * (squares + eps).rsqrt()
+
+
+def gated_norm(slip=None, activation=F.silu, default=1e-6):
+    def fn(x, gate, weight, eps=default):
+        factor = activation(gate.float())
+        if slip == "gate first":
+            return (rms(x * factor, eps) * weight).to(x.dtype)
+        norm = rms(x, eps, slip)
+        if slip == "step":
+            norm = through(norm, x.dtype)
+        return (norm * (weight.float() + (slip == "one plus")) * factor).to(x.dtype)
+
+    return fn
+
+
+def norm_rope(slip=None, default=1e-6):
+    def fn(q, k, q_weight, k_weight, cos, sin, eps=default):
+        weights = (q_weight, q_weight if slip == "one weight" else k_weight)
+
+        def normed(*pair):
+            factors = [w.float() + (slip != "plain") for w in weights]
+            results = [rms(x, eps) * w for x, w in zip(pair, factors, strict=True)]
+            return results if slip == "wide" else [x.to(q.dtype) for x in results]
+
+        if slip == "rope first":
+            return normed(*rope.eager(q, k, cos, sin))
+        return [x.to(q.dtype) for x in rope.eager(*normed(q, k), cos, sin)]
+
+    return fn
+
+
+def positions(make_tables=None, rotate=rope.eager, dtype=None, change=None):
+    def fn(q, k, position_ids, config):
+        cos, sin = (make_tables or tables.kernel())(config, position_ids, dtype or q.dtype)
+        if change:
+            cos, sin = change(cos, sin)
+        return [x.to(q.dtype) for x in rotate(q, k, cos, sin)]
+
+    return fn
+
+
+def slow_pairs_rest(cos, sin):
+    resting = torch.arange(cos.shape[-1]) % (cos.shape[-1] // 2) >= 61
+    return cos.masked_fill(resting, 1), sin.masked_fill(resting, 0)
+
+
+def server(slip=None):
+    """The recurrent rule, with a gate for each head or each channel, and a pool of states."""
+
+    def steps(q, k, v, g, beta, state):
+        for q_t, k_t, v_t, g_t, beta_t in zip(
+            *(x.unbind(1) for x in (q, k, v, g, beta)), strict=True
+        ):
+            decay = g_t.exp().reshape(*beta_t.shape, -1, 1)
+            state = state * (decay.mT if slip == "along values" else decay)
+            delta = beta_t[..., None] * (v_t - torch.einsum("bhk,bhkv->bhv", k_t, state))
+            state = state + k_t[..., None] * delta[:, :, None]
+            yield torch.einsum("bhk,bhkv->bhv", q_t, state), state
+
+    def fn(q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, **pooled):
+        slots, accepted = pooled.pop("state_indices", None), pooled.pop("accepted_tokens", None)
+        if pooled.keys() - {"inplace_state"}:
+            raise NotImplementedError(*pooled)
+        dtype, (q, k, v, beta) = q.dtype, (x.float() for x in (q, k, v, beta))
+        if use_qk_l2norm_in_kernel:
+            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+        state = initial_state
+        if state is None:
+            state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
+        elif accepted is not None:
+            last = 0 if slip == "first slot" else accepted.long() - 1
+            state = state[slots[torch.arange(len(v)), last]]
+        elif slots is not None:
+            state = state[slots]
+        outs = []
+        tokens = steps(q * k.shape[3] ** -0.5, k, v, g, beta, state.float())
+        for t, (out, state) in enumerate(tokens):
+            outs.append(out)
+            if slots is not None and (accepted is not None or t == v.shape[1] - 1):
+                own = slots if accepted is None else slots[:, t]
+                initial_state[own[own >= 0]] = state[own >= 0].to(initial_state.dtype)
+        return torch.stack(outs, 1).to(dtype), state
+
+    return fn
+
+
+def raw(make_gates, rule):
+    def fn(q, k, v, a, b, A_log, dt_bias, **options):
+        if a.ndim > b.ndim:
+            A_log, dt_bias = A_log[:, None], dt_bias.view(a.shape[2:])
+        return rule(q, k, v, *make_gates(a, b, A_log, dt_bias), **options)
+
+    return fn
+
+
+of_rule = partial(specimens_of("gated_delta_rule"), sizes=32)
+RAW = {"conventions": {"gate": "raw"}}
+of_gates, of_conv, of_norm, of_norm_rope, of_positions = map(
+    specimens_of, ("gdn_gates", "causal_conv1d", "gated_rms_norm", "norm_rope", "rope_positions")
+)
+POOLED = {"supports": ("bias", "state", "packing", "state_pool")}
+
+SOUND = [
+    of_rule("raw-gates", raw(gates(), server()), **RAW),
+    of_rule("raw-gates-spelled-out", raw(gates("spelled out"), server()), **RAW),
+    of_rule("channel-gates", server(), supports="channel_gates"),
+    of_rule("raw-channel-gates", raw(gates(), server()), supports="channel_gates", **RAW),
+    of_rule("token-states", server(), supports="token_states"),
+    of_rule("narrow-pool", server(), supports="state_pool", conventions={"pool_dtype": "bfloat16"}),
+    of_gates("plain", gates(), supports="float32_parameters"),
+    of_gates("spelled-out", gates("spelled out")),
+    of_gates("doubled", gates("doubled"), conventions={"beta_factor": 2}),
+    of_conv("plain", conv(), **POOLED),
+    of_conv("narrow-sums", conv("narrow sums"), conventions={"state_length": "W-1"}),
+    of_norm("wide", gated_norm(), supports=("eps", "float32_weights")),
+    of_norm("step", gated_norm("step")),
+    of_norm("sequential", gated_norm("sequential")),
+    of_norm(
+        "sigmoid",
+        gated_norm(activation=torch.sigmoid, default=1e-5),
+        conventions={"activation": "sigmoid", "epsilon": 1e-5},
+    ),
+    of_norm_rope("rounded", norm_rope(), supports="partial_width"),
+    of_norm_rope("wide", norm_rope("wide")),
+    of_norm_rope("plain-weights", norm_rope("plain"), conventions={"weight": "plain"}),
+    of_positions("eager", positions(), supports=("yarn", "mrope_interleaved", "partial_width")),
+    of_positions("float32-tables", positions(dtype=torch.float32)),
+]
+
+FAULTY = [
+    of_rule("raw-undeclared", raw(gates(), server()), "convention"),
+    of_rule("raw-no-exp", raw(gates("no exp"), server()), "formula: A_log form", **RAW),
+    of_rule("raw-no-dt-bias", raw(gates("no bias"), server()), "formula: dt_bias ignored", **RAW),
+    of_rule(
+        "gates-along-v", server("along values"), "indexing: channel gates", supports="channel_gates"
+    ),
+    of_rule(
+        "first-slot", server("first slot"), "indexing: accepted token", supports="token_states"
+    ),
+    of_gates("narrow-sum", gates("narrow"), "narrow arithmetic: narrow gate"),
+    of_gates("no-dt-bias", gates("no bias"), "formula: dt_bias ignored"),
+    of_gates("no-exp", gates("no exp"), "formula: A_log form"),
+    of_gates("threshold", gates("threshold"), "formula: softplus threshold"),
+    of_gates("unguarded", gates("unguarded"), "exponent range"),
+    of_gates("heads-wrap", gates("heads wrap"), "indexing: heads"),
+    of_gates("doubled", gates("doubled"), "convention: beta factor"),
+    of_conv("flipped", conv("flipped"), "formula: taps reversed"),
+    of_conv("no-silu", conv(activation=lambda y: y), "convention: activation"),
+    of_conv("no-history", conv("no history"), "carry: state ignored"),
+    of_conv("short-call", conv("short"), "carry: short sequence"),
+    of_conv("leak", conv("leak"), "carry: packing"),
+    of_conv("padding-slot", conv("padding"), "indexing: state pool"),
+    of_conv("block-edge", conv("block edge"), "indexing: long sequence"),
+    of_conv("dense", conv("dense"), "indexing: strides"),
+    of_norm("gate-first", gated_norm("gate first"), "formula: gate order"),
+    of_norm("sigmoid", gated_norm(activation=torch.sigmoid), "convention: activation"),
+    of_norm("one-plus", gated_norm("one plus"), "convention: weight form"),
+    of_norm("epsilon", gated_norm(default=1e-5), "formula: epsilon"),
+    of_norm("epsilon-outside", gated_norm("outside"), "formula: epsilon"),
+    of_norm("narrow-squares", gated_norm("narrow squares"), "exponent range"),
+    of_norm("padded-mean", gated_norm("padded mean"), "indexing: size"),
+    of_norm_rope("plain-weights", norm_rope("plain"), "convention: weight form"),
+    of_norm_rope("one-weight", norm_rope("one weight"), "indexing: weights mixed up"),
+    of_norm_rope("rope-first", norm_rope("rope first"), "formula: norm order"),
+    of_norm_rope("epsilon", norm_rope(default=1e-5), "formula: epsilon"),
+    of_positions("slow-pairs-rest", positions(change=slow_pairs_rest), "formula: frequencies"),
+    of_positions("ramp-clamped", positions(tables.kernel("ramp clamped")), "formula"),
+    of_positions("backwards", positions(change=lambda c, s: (c, -s)), "convention: direction"),
+]
