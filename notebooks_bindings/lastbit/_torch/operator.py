@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import Any, NamedTuple, get_args, get_origin
 
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Array, Tensor
 
 OPERATORS: list["Operator"] = []
 
 _TYPES: dict[object, str] = {Array: "Tensor", int: "int", float: "float", bool: "bool", str: "str"}
 _TYPES |= {Array | None: "Tensor?", float | None: "float?", str | None: "str?", int | None: "int?"}
+_TYPES |= {Tensor: "Tensor", Tensor | None: "Tensor?"}
 _TYPES |= {tuple[float, ...]: "float[]", tuple[int, ...]: "int[]"}
 
 

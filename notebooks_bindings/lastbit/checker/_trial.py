@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lastbit._base.arrays import Array
 from lastbit._base.compare import compare
 
-Arrays: TypeAlias = dict[str, Array]
+Arrays: TypeAlias = dict[str, Any]
 """Inputs or results, by name."""
 
 UPSTREAM = "upstream_"

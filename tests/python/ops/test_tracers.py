@@ -30,8 +30,8 @@ def on_tensors(function, op, case):
 
 
 def smallest(op):
-    """The recorded trial with the fewest elements."""
-    cases = [each.case for each in MODES[op].recorded if not each.large]
+    """Among the first recorded trials, that with the fewest elements."""
+    cases = [each.case for each in MODES[op].recorded[:3]]
     sizes = [sum(getattr(x, "size", 0) for x in Trial(op, c).inputs().values()) for c in cases]
     return cases[sizes.index(min(sizes))]
 

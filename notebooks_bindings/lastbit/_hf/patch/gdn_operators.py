@@ -6,7 +6,7 @@ call to its swap, which decides when they run. In a graph, results and gradients
 
 from typing import NamedTuple, Protocol
 
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Tensor, empty_like
 from lastbit._ops.gdn.backward import Gradients
 from lastbit._ops.gdn.call import results_like
 from lastbit._ops.gdn.records import GdnInputs
@@ -16,18 +16,18 @@ from lastbit._torch.operator import Derivative, Operator
 from .swap import SWAPS
 
 ARRAYS = ("query", "key", "value", "g", "beta", "initial_state")
-Results = tuple[Array, Array | None]
+Results = tuple[Tensor, Tensor | None]
 
 
 class Call(NamedTuple):
     """HF's arguments, under HF's names."""
 
-    query: Array
-    key: Array
-    value: Array
-    g: Array
-    beta: Array
-    initial_state: Array | None = None
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    g: Tensor
+    beta: Tensor
+    initial_state: Tensor | None = None
     output_final_state: bool = False
     use_qk_l2norm_in_kernel: bool = False
     chunk_size: int = 64
@@ -37,8 +37,8 @@ class Call(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    grad_out: Array | None
-    grad_final_state: Array | None
+    grad_out: Tensor | None
+    grad_final_state: Tensor | None
 
 
 class Server(Protocol):
@@ -61,14 +61,14 @@ def _run_back(call: Call, upstream: Upstream, token: str) -> Gradients:
     return q, k, v, g, beta, state
 
 
-def _shapes_back(call: Call, *_: object) -> tuple[Array | None, ...]:
+def _shapes_back(call: Call, *_: object) -> tuple[Tensor | None, ...]:
     arrays = call.inputs()[: len(ARRAYS)]
-    return tuple(x if x is None else x.new_empty(x.shape) for x in arrays)
+    return tuple(x if x is None else empty_like(x, None, x.shape) for x in arrays)
 
 
 def _backward(
-    grads: tuple[Array | None, ...], call: Call, swap: Server | str
-) -> dict[str, Array | None]:
+    grads: tuple[Tensor | None, ...], call: Call, swap: Server | str
+) -> dict[str, Tensor | None]:
     upstream = Upstream(grads[0], grads[1] if call.output_final_state else None)
     if isinstance(swap, str):
         found = library.call(_RULE_BACK, call, upstream, swap)

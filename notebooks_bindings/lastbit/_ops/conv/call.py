@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lastbit import _core
-from lastbit._base.arrays import Array, empty_like, indices
+from lastbit._base.arrays import Array, Tensor, empty_like, indices
 from lastbit._base.profiles import warn_of_gap, warnings_raise
 from lastbit._torch import dispatch
 from lastbit._torch.operator import Operator
@@ -36,7 +36,7 @@ def _in_torch(inputs: ConvInputs) -> Array:
     torch = sys.modules["torch"]
     channels, width = inputs.weight.shape
 
-    def alone(x: Array) -> Array:
+    def alone(x: Tensor) -> Tensor:
         y = torch.nn.functional.conv1d(
             x.to(inputs.weight.dtype),
             inputs.weight[:, None],

@@ -4,7 +4,7 @@ import sys
 from typing import NamedTuple
 
 from lastbit import _core
-from lastbit._base.arrays import Array, empty_like
+from lastbit._base.arrays import Array, Tensor, empty_like
 from lastbit._base.profiles import warn_of_gap
 from lastbit._torch import dispatch
 from lastbit._torch.operator import Operator
@@ -12,10 +12,10 @@ from lastbit._torch.recompute import through_torch
 
 
 class GateInputs(NamedTuple):
-    a: Array
-    b: Array
-    A_log: Array
-    dt_bias: Array
+    a: Tensor
+    b: Tensor
+    A_log: Tensor
+    dt_bias: Tensor
 
 
 class GateOptions(NamedTuple):

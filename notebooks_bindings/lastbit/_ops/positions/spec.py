@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from lastbit._base import eager
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Tensor
 from lastbit._ops.spec import DTYPES, Benchmark, Keywords, Mode, Recorded, Spec, copying, peer
 from lastbit._ops.tables.oracle import rope_exact_angles
 
@@ -13,7 +13,7 @@ from . import call, cases
 
 
 def eager_rope_positions(
-    q: Array, k: Array, position_ids: Array, config: Keywords, inv_freq: Array
+    q: Tensor, k: Tensor, position_ids: Tensor, config: Keywords, inv_freq: Tensor
 ) -> Any:
     """Qwen3.5's rotary embedding, with the given frequencies, and then its rotation."""
     settings = peer("transformers", "Qwen3_5TextConfig").from_dict(copy.deepcopy(config))  # type: ignore[attr-defined]

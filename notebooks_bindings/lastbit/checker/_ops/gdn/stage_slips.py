@@ -51,7 +51,7 @@ def alternatives(tokens: int) -> Iterator[Alternative]:
 def sequence(stage: Slip, state: Array, *arrays: Array) -> Array:
     """Takes q, k, v, g, beta and out of one sequence. Fills out, and returns the final state."""
     slip, size = stage
-    offset = 0
+    offset: Array | int = 0
 
     def unless(name: str, x: Array, otherwise: Array = 1) -> Array:
         return otherwise if slip == name else x
