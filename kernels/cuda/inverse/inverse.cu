@@ -48,6 +48,23 @@ __device__ void load_lower(const InverseParams& params, SharedSquare<size>& l) {
   wait_for_block_copies();
 }
 
+/// Eager solves with I + L, and that addition turns each -0 into +0. Only the blocks on the diagonal
+/// need it: the others' products are taken from values that are never -0.
+template <int size, int threads>
+__device__ void clear_negative_zeros(SharedSquare<size>& l) {
+  static_assert(arith::solve_block == 8);
+#pragma unroll
+  for (int i = static_cast<int>(threadIdx.x); i < 2 * size; i += threads) {
+    const int row = i / 2;
+    float* entries = &l[row][row / 8 * 8 + i % 2 * 4];
+    Floats<4> x = load_floats<4>(entries);
+#pragma unroll
+    for (float& entry : x) entry = arith::add_rn(entry, 0.0F);
+    store_floats(entries, x);
+  }
+  __syncthreads();
+}
+
 /// A thread's share of the columns: as many as its registers hold.
 template <int size>
 constexpr int columns_each = size == 64 ? 2 : 1;
@@ -58,6 +75,7 @@ __global__ void __launch_bounds__(size / columns_each<size>, size == 64 ? 12 : 3
   constexpr int cols = columns_each<size>;
   auto& l = shared_as<SharedSquare<size>>();
   load_lower<size, size / cols>(params, l);
+  if constexpr (order == SolveOrder::blocked) clear_negative_zeros<size, size / cols>(l);
   const View& out = params.out;
   const Index start = InverseParams::start(out);
   const Index step = InverseParams::row_step(out);

@@ -31,7 +31,9 @@ constexpr unsigned stagger_nanoseconds = 12000;  // a quarter of a record's time
 /// On a multiprocessor, with all the registers that a thread can have.
 constexpr int max_blocks = 4;
 
-template <class T>
+/// With `lone` it passes over all records but a lone one (kernels/arith/products.hpp), which the
+/// usual kernel has made already, and makes its scores, W and U again with cuBLAS's split sums.
+template <class T, bool lone>
 class Prepare {
  public:
   __device__ explicit Prepare(const ChunkedParams& params) : params_(params) {}
@@ -76,7 +78,7 @@ class Prepare {
   /// Finds the next chunk and starts to load its gates, k and q, without waiting for them.
   __device__ __forceinline__ void start_chunk(unsigned number) {
     const GdnInputs& in = params_.problem.in;
-    chunk_ = Chunk::find(params_, number);
+    chunk_ = Chunk::find<lone>(params_, number);
     if (chunk_.tokens == 0) return;
     const View& gates = own_gates();
 #pragma unroll
@@ -131,12 +133,18 @@ class Prepare {
   __device__ __forceinline__ void multiply() {
     const View& v = params_.problem.in.v;
     LowerProducts<T> products(params_, q_, k_, record_);
+    if constexpr (lone) {
+      const Index length = chunk_.sequence_length;
+      products.take_split_products(params_.plan.products.splits(
+          params_.batch_head(chunk_.row, chunk_.head), (length - 1) / chunk_rows, length));
+    } else {
 #pragma unroll 1
     for (int col = 0; col < layout_.key_cols; col += ColumnTile::cols) {
       products.stage_columns(col);
       const bool last_but_one = col + 2 * ColumnTile::cols == layout_.key_cols;
       if (last_but_one) chunk_.rows(v, chunk_.head).prefetch_columns();
       products.add_columns();
+}
     }
     chunk_.rows(v, chunk_.head).fetch(params_.values_grouped, q_);
     products.finish();
@@ -218,10 +226,40 @@ class Prepare {
   int thread_ = static_cast<int>(threadIdx.x);
 };
 
-template <class T>
+template <class T, bool lone>
 __global__ void __launch_bounds__(block_threads, max_blocks)
     prepare_kernel(const __grid_constant__ ChunkedParams params) {
-  Prepare<T>(params).run();
+  Prepare<T, lone>(params).run();
+}
+
+template <class T>
+std::size_t shared_bytes(const Record& layout) {
+  const int key_tiles = input_tiles_for(layout.key_cols);
+  const int tiles = key_tiles + std::max(key_tiles, input_tiles_for(layout.value_cols));
+  return sizeof(PrepareShared) + tiles * sizeof(InputTile<T>);
+}
+
+template <class T, bool lone>
+void launch_as(const Launcher& launcher, const ChunkedParams& params) {
+  const int device = params.problem.in.q.device;
+  const std::size_t bytes = shared_bytes<T>(params.record);
+  const Index resident =
+      multiprocessor_count(device) * std::clamp(blocks_that_fit(device, bytes), 1, max_blocks);
+  launcher.launch(prepare_kernel<T, lone>, std::min(params.record_count(), resident), block_threads,
+                  bytes, params);
+}
+
+/// Whether the segment can hold a lone record. Packed lengths are known only on the GPU.
+bool may_have_lone_record(const ChunkedParams& params) {
+  const arith::ProductChoices& products = params.plan.products;
+  const GdnSizes& sizes = params.problem.sizes;
+  const Segment& segment = params.segment;
+  if (segment.chunk_starts != nullptr) {
+    return products.heads * ceil_div(sizes.tokens, chunk_rows) > arith::largest_piece;
+  }
+  const Index last_row = segment.first_sequence + segment.sequences - 1;
+  return products.is_lone_chunk(params.batch_head(last_row, sizes.value_heads - 1),
+                                segment.first_chunk + segment.chunks - 1, sizes.tokens);
 }
 
 }  // namespace
@@ -229,15 +267,13 @@ __global__ void __launch_bounds__(block_threads, max_blocks)
 void launch_prepare(const Launcher& launcher, const ChunkedParams& params) {
   const GdnInputs& in = params.problem.in;
   const bool one_dtype = in.q.dtype == in.k.dtype && in.k.dtype == in.v.dtype;
-  const int key_tiles = input_tiles_for(params.record.key_cols);
-  const int tiles = key_tiles + std::max(key_tiles, input_tiles_for(params.record.value_cols));
-  arith::with_float_type(one_dtype ? in.q.dtype : DType::float32, [&]<class T>(T) {
-    const std::size_t bytes = sizeof(PrepareShared) + tiles * sizeof(InputTile<T>);
-    const Index resident = multiprocessor_count(in.q.device) *
-                           std::clamp(blocks_that_fit(in.q.device, bytes), 1, max_blocks);
-    launcher.launch(prepare_kernel<T>, std::min(params.record_count(), resident), block_threads,
-                    bytes, params);
-  });
+  arith::with_float_type(one_dtype ? in.q.dtype : DType::float32,
+                         [&]<class T>(T) { launch_as<T, false>(launcher, params); });
+  // FP32 tiles take any dtype. Hopper has room for them, and no other GPU is promised eager's bits.
+  if (may_have_lone_record(params) &&
+      blocks_that_fit(in.q.device, shared_bytes<float>(params.record)) > 0) {
+    launch_as<float, true>(launcher, params);
+  }
 }
 
 }  // namespace lastbit::cuda

@@ -123,6 +123,38 @@ class LowerProducts {
     }
   }
 
+  /// Takes the place of all `stage_columns` and `add_columns` for a lone record, whose products
+  /// cuBLAS splits. It is rare, so it is written to be plain and not to be fast.
+  __device__ void take_split_products(const arith::ChunkSplits& splits) {
+    using arith::mul_rn;
+    const auto factor = [this](Factor which, int token) {
+      return shared_.factors[which][strided_position(token)];
+    };
+    const auto k_at = [&](int token, int col) {
+      return mul_rn(arith::widen(*entry_of(k_, token, col)), factor(k_norm, token));
+    };
+    LowerTile scores{};
+    LowerTile l{};
+#pragma unroll 1
+    for (int a = 0; a < 8; ++a) {
+#pragma unroll 1
+      for (int b = 0; b <= a; ++b) {
+        const int i = own_.row + 8 * a;
+        const auto q = [&](int col) {
+          const float normalised = mul_rn(arith::widen(*entry_of(q_, i, col)), factor(q_norm, i));
+          return mul_rn(normalised, params_.plan.scale);
+        };
+        const auto beta_k = [&](int col) { return mul_rn(k_at(i, col), factor(beta, i)); };
+        const auto k = [&](int col) { return k_at(own_.col + 8 * b, col); };
+        scores[a][b] = arith::split_dot(splits.scores, params_.record.key_cols, q, k);
+        l[a][b] = arith::split_dot(splits.l, params_.record.key_cols, beta_k, k);
+      }
+    }
+    scores_ = scores;
+    l_ = l;
+    __syncthreads();  // q may now be replaced.
+  }
+
   /// Applies the decays. The scores go to the record, and L takes the column tiles' place.
   __device__ __forceinline__ void finish() {
     const Floats<8> row_gamma = load_every_eighth(&shared_.gamma[fragment_rows * own_.row]);
@@ -144,7 +176,7 @@ class LowerProducts {
         const bool causal = a > b || own_.row >= own_.col;
         score = causal ? arith::mul_rn(scores_[a][b], decay) : 0.0F;
         // The solve reads L only below the diagonal, so it needs no mask.
-        shared_.l_transposed[own_.col + 8 * b][own_.row + 8 * a] = arith::mul_rn(l_[a][b], decay);
+        shared_.l_transposed[own_.col + 8 * b][own_.row + 8 * a] = arith::mul_rn(arith::finish_product(l_[a][b]), decay);
       }
     });
     __syncthreads();

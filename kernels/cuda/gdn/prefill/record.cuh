@@ -57,7 +57,7 @@ struct KeyTile {
     return fragment / 4 * 32 + fragment % 4 * fragment_rows + i / 4 * 16 + i % 4;
   }
 
-  /// Where a token's entries lie for the fragment that starts at `row`.
+  /// Where a token's entries lie for the fragment that holds `row`.
   static constexpr int offset(unsigned row, unsigned token) {
     const int fragment = row / 32 * 4 + row / fragment_rows % 4;
     const bool is_upper = row / 16 % 2 == 0;

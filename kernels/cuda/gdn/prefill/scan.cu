@@ -10,13 +10,14 @@
 #include <limits>
 
 #include "kernels/cuda/gdn/prefill/scan_helper.cuh"
+#include "kernels/cuda/gdn/prefill/scan_lone.cuh"
 #include "kernels/cuda/gdn/prefill/scan_state.cuh"
 
 namespace lastbit::cuda {
 namespace {
 
 /// One block's columns of one head of one sequence.
-template <class Own>
+template <class Own, bool lone>
 class Scan {
  public:
   __device__ Scan(const ChunkedParams& params, Index n, Index head, int first_col)
@@ -32,14 +33,24 @@ class Scan {
     const float* record =
         params_.record_at(span.first_record * params_.problem.sizes.value_heads + head_);
     const auto chunks = static_cast<int>(span.chunks);
+    const Index out_offset =
+        params_.problem.out.out.offset(sequence.row, sequence.start + done, head_);
     if (threadIdx.x >= Own::state_threads) {
-      return HelperThread<Own>(params_, record, chunks, first_col_)
-          .run(params_.problem.out.out.offset(sequence.row, sequence.start + done, head_),
-               sequence.length - done);
+      if constexpr (!lone) {
+        HelperThread<Own>(params_, record, chunks, first_col_)
+            .run(out_offset, sequence.length - done);
+      }
+      return;
     }
     load_state(span.first_chunk == 0 ? -1 : span.carry_in);
     Barriers<Own>::state_written().sync();
-    StateThread<Own>(params_).run(record, chunks, first_col_);
+    if constexpr (lone) {
+      LoneThread<Own>(params_, first_col_).run(record, chunks, out_offset, sequence.length - done);
+    } else {
+      const Index batch_head = params_.batch_head(sequence.row, head_);
+      StateThread<Own>(params_, params_.plan.products.last_update_term(batch_head))
+          .run(record, chunks, first_col_);
+    }
     const bool ends_here = done + span.chunks * params_.plan.chunk >= sequence.length;
     store_state(ends_here ? -1 : span.carry_out);
   }
@@ -113,7 +124,8 @@ class Scan {
 template <class Own>
 constexpr int blocks_together = Own::cols == 32 && Own::stages == 2 ? 2 : 1;
 
-template <class Own>
+/// With `lone` it scans only a lone head, and without it all the others.
+template <class Own, bool lone = false>
 __global__ void __launch_bounds__(Own::threads, blocks_together<Own>)
     scan_kernel(const __grid_constant__ ChunkedParams params) {
   constexpr int cols = Own::cols;
@@ -127,11 +139,12 @@ __global__ void __launch_bounds__(Own::threads, blocks_together<Own>)
   const Span span = params.segment.span(n);
   const bool first_segment = params.segment.first_chunk == 0;
   if (!problem.takes(sequence.length)) return;
+  if (params.plan.products.is_lone_head(params.batch_head(sequence.row, head)) != lone) return;
   if (!has_slot(problem, n)) {
     if (first_segment) fill_missing_output(problem, n, head, first_col, cols);
   } else if (span.chunks > 0 || (sequence.length == 0 && first_segment)) {
     // With no tokens, this turns the initial state into the final one.
-    Scan<Own>(params, n, head, first_col).run(sequence, span);
+    Scan<Own, lone>(params, n, head, first_col).run(sequence, span);
   }
 }
 
@@ -173,6 +186,16 @@ void launch_scan(const Launcher& launcher, const ChunkedParams& params) {
                 choice_of<Tiling<widest_scan, 2>>(params, 395)},
                [](const Choice& a, const Choice& b) { return a.cost < b.cost; });
   launcher.launch(best.kernel, best.blocks, best.threads, best.shared_bytes, params);
+
+  const GdnSizes& sizes = params.problem.sizes;
+  const Index last_sequence = params.segment.first_sequence + params.segment.sequences - 1;
+  const Index last_row = std::min(last_sequence, sizes.batch - 1);
+  if (params.plan.products.is_lone_head(params.batch_head(last_row, sizes.value_heads - 1))) {
+    using Narrowest = Tiling<16, 2>;
+    const Choice grid = choice_of<Narrowest>(params, 0);
+    launcher.launch(scan_kernel<Narrowest, true>, grid.blocks, grid.threads, grid.shared_bytes,
+                    params);
+  }
 }
 
 }  // namespace lastbit::cuda

@@ -13,7 +13,9 @@ namespace lastbit::cuda {
 template <class Own>
 class StateThread {
  public:
-  __device__ explicit StateThread(const ChunkedParams& params) : params_(params) {}
+  /// `last_update_term` is the zero that ends each chain of k^T delta.
+  __device__ StateThread(const ChunkedParams& params, float last_update_term)
+      : params_(params), last_update_term_(last_update_term) {}
 
   __device__ __forceinline__ void run(const float* record, int chunks, int first_col) {
     const Record& layout = params_.record;
@@ -138,7 +140,9 @@ class StateThread {
       }
       Row delta;
 #pragma unroll
-      for (int j = 0; j < cols; ++j) delta[j] = arith::sub_rn(u[j][i], sums[i][j]);
+      for (int j = 0; j < cols; ++j) {
+        delta[j] = arith::sub_rn(u[j][i], arith::finish_product(sums[i][j]));
+      }
       Own::store(&shared_.delta[fragment_rows * own_.fragment + i][own_.col], delta);
     }
     Barriers<Own>::delta_written().sync();
@@ -171,8 +175,8 @@ class StateThread {
         if (!load_early && i % fragment_rows == 0) load_fragment(i);
 #pragma unroll
         for (int j = 0; j < cols; ++j) {
-          state[i][j] =
-              arith::add_rn(arith::mul_rn(state[i][j], decay), arith::finish_product(sums[i][j]));
+          const float update = arith::add_rn(sums[i][j], last_update_term_);
+          state[i][j] = arith::add_rn(arith::mul_rn(state[i][j], decay), update);
         }
         Own::store(row(i), state[i]);
       }
@@ -181,6 +185,7 @@ class StateThread {
   }
 
   const ChunkedParams& params_;
+  float last_update_term_;
   ScanShared<Own>& shared_ = shared_as<ScanShared<Own>>();
   Own own_{threadIdx.x};
   int stage_ = 0;
