@@ -45,7 +45,8 @@ def trials(profile: str) -> Iterator[tuple[Trial, bool]]:
         yield from ((trial, False) for trial in fla.trials())
         return
     for op, mode in MODES.items():
-        if profile == DEFAULT_PROFILE or SPEC_OF_MODE[op].has_profiles:
+        has_profiles = SPEC_OF_MODE[op].has_profiles and not mode.default_profile_only
+        if profile == DEFAULT_PROFILE or has_profiles:
             yield from ((Trial(op, x.case, x.options), x.large) for x in mode.recorded)
     if profile == DEFAULT_PROFILE:
         for tokens, large in ((headline.CPU_TOKENS, False), (headline.GPU_TOKENS, True)):

@@ -20,12 +20,28 @@ constexpr auto names_of(Rule /*any*/) { return name_table("chunked", "recurrent"
 
 inline constexpr std::int64_t max_head_size = 256;
 
+/// The order of a state's last two axes.
+enum class StateLayout : std::int32_t { kv, vk };
+constexpr auto names_of(StateLayout /*any*/) { return name_table("kv", "vk"); }
+
+/// How a server keeps its pool of states. Anything but the default needs `state_indices`.
+struct PoolFormat {
+  StateLayout layout = StateLayout::kv;  ///< it changes no bit
+  /// The arithmetic is FP32 whatever this is. A state is rounded to it when it is stored.
+  DType dtype = DType::float32;
+  std::int64_t padding_slot = -1;  ///< marks padding, as every negative index does
+
+  friend bool operator==(const PoolFormat&, const PoolFormat&) = default;
+};
+
 /// N, the number of sequences, is B, or one less than the length of `cu_seqlens`.
 struct GdnInputs {
-  View q{};              ///< [B, T, Hk, K]
-  View k{};              ///< [B, T, Hk, K]; value head h uses key head h / (Hv / Hk)
-  View v{};              ///< [B, T, Hv, V]
-  View g{};              ///< [B, T, Hv], the log of the decay
+  View q{};  ///< [B, T, Hk, K]
+  View k{};  ///< [B, T, Hk, K]; value head h uses key head h / (Hv / Hk)
+  View v{};  ///< [B, T, Hv, V]
+  /// The log of the decay: [B, T, Hv], or [B, T, Hv, K] for a gate on each row of the state (KDA).
+  /// That has the bits of HF's kimi_linear, and its chunked rule runs only on the CPU.
+  View g{};
   View beta{};           ///< [B, T, Hv]
   View initial_state{};  ///< optional, [N, Hv, K, V]; zeros without it
   /// Optional integers rising from 0 to T, with B = 1. Each sequence gets the bits that it would
@@ -34,12 +50,20 @@ struct GdnInputs {
   /// Optional, N distinct integers: each sequence's slot in a pool [slots, Hv, K, V], which must be
   /// both the initial and the final state. A negative index is padding: no slot is touched and its
   /// output is zero. One past the pool is a ValueError on the CPU; on the GPU its output is NaN.
+  ///
+  /// For speculative decoding it is [N, S], with S at least the longest sequence's length. The
+  /// recurrent rule then stores the state after token t in slot [n, t], unless that is padding.
+  /// Each token starts from the state as it was stored, and so gets the bits of a call of its own.
   View state_indices{};
+  /// Optional with state_indices of [N, S]: N integers from 1 to S. Sequence n starts from slot
+  /// [n, accepted - 1], where the call before left its last accepted token. All 1 without it.
+  View accepted_tokens{};
+  PoolFormat pool{};
 };
 
 struct GdnOutputs {
   View out{};          ///< [B, T, Hv, V] in q's dtype
-  View final_state{};  ///< optional, [N, Hv, K, V] in FP32; may be `initial_state` itself
+  View final_state{};  ///< optional, [N, Hv, K, V] in FP32, or `initial_state` itself
 };
 
 struct GdnOptions {
@@ -73,7 +97,7 @@ Parity recurrent_gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& out
                                   const GdnOptions& options = {}, const Context& context = {});
 
 /// Picks as HF's layer does, for each sequence: the recurrent rule for one token with an initial
-/// state, and otherwise the chunked rule.
+/// state, and otherwise the chunked rule. Speculative decoding takes the recurrent rule.
 Parity gated_delta_rule(const GdnInputs& inputs, const GdnOutputs& outputs,
                         const GdnOptions& options = {}, const Context& context = {});
 

@@ -173,12 +173,14 @@ enum {
   LASTBIT_PROFILE_FLA_0_6_HOPPER = 3
 };
 
+enum { LASTBIT_STATE_KV = 0, LASTBIT_STATE_VK = 1 };
+
 typedef struct lastbit_gdn_args {
   size_t size;
   const lastbit_array* q;             /* [B, T, Hk, K] */
   const lastbit_array* k;             /* [B, T, Hk, K] */
   const lastbit_array* v;             /* [B, T, Hv, V] */
-  const lastbit_array* g;             /* [B, T, Hv], the log of the decay */
+  const lastbit_array* g;             /* [B, T, Hv] or [B, T, Hv, K], the log of the decay */
   const lastbit_array* beta;          /* [B, T, Hv] */
   const lastbit_array* initial_state; /* optional, [N, Hv, K, V] */
   const lastbit_array* cu_seqlens;    /* optional */
@@ -191,6 +193,11 @@ typedef struct lastbit_gdn_args {
   int32_t profile;                    /* LASTBIT_PROFILE_ */
   int32_t l2norm;                     /* a flag */
   int32_t chunk_size;                 /* 0 takes 64 */
+  /* With state_indices. */
+  const lastbit_array* accepted_tokens; /* optional, with state_indices of [N, S] */
+  const int64_t* padding_slot;          /* optional: one more index that marks padding */
+  int32_t state_layout;                 /* LASTBIT_STATE_ */
+  int32_t state_dtype;                  /* 0 takes LASTBIT_FLOAT32 */
 } lastbit_gdn_args;
 
 lastbit_status lastbit_gated_delta_rule(const lastbit_gdn_args* args,

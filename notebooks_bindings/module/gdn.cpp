@@ -14,15 +14,17 @@ using GdnFunction = Parity (*)(const GdnInputs&, const GdnOutputs&, const GdnOpt
 template <GdnFunction rule>
 py::tuple run_gdn(Record inputs, Record option_fields, py::handle output_final_state,
                   py::handle inplace_state) {
-  const GdnInputs in = gdn_inputs_of(inputs);
+  GdnInputs in = gdn_inputs_of(inputs);
+  in.pool = pool_format_of(option_fields);
   const GdnOptions options = gdn_options_of(option_fields);
   const GdnSizes sizes = gdn_sizes(in);
   Array state;
   if (flag_of(inplace_state, "inplace_state")) {
     state = writable(inputs["initial_state"], "initial_state");
-    if (state.view.dtype != DType::float32) {
-      throw TypeError("initial_state: got " + std::string(name_of(state.view.dtype)) +
-                      ", wanted float32 with inplace_state=True");
+    if (state.view.dtype != in.pool.dtype) {
+      throw TypeError("initial_state: got " + std::string(name_of(state.view.dtype)) + ", wanted " +
+                      std::string(name_of(in.pool.dtype)) +
+                      " with inplace_state=True, or a state_dtype that declares it");
     }
   } else if (in.state_indices.given()) {
     throw ValueError("inplace_state: got False, wanted True with state_indices");
@@ -39,7 +41,8 @@ py::tuple run_gdn(Record inputs, Record option_fields, py::handle output_final_s
 
 /// Without a rule, as `gated_delta_rule` picks.
 std::string_view gdn_gap(py::handle rule, Record inputs, Record option_fields) {
-  const GdnInputs in = gdn_inputs_of(inputs);
+  GdnInputs in = gdn_inputs_of(inputs);
+  in.pool = pool_format_of(option_fields);
   const GdnOptions options = gdn_options_of(option_fields);
   if (rule.is_none()) return gated_delta_rule_parity(in, options).gap;
   return gdn_parity(enum_of<Rule>(rule, "rule"), in, options).gap;
@@ -163,7 +166,13 @@ GdnInputs gdn_inputs_of(Record in) {
           in.view("beta"),
           in.optional_view("initial_state"),
           in.optional_view("cu_seqlens"),
-          in.optional_view("state_indices")};
+          in.optional_view("state_indices"),
+          in.optional_view("accepted_tokens")};
+}
+
+PoolFormat pool_format_of(Record options) {
+  return {options.choice<StateLayout>("state_layout"), float_dtype_of(options["state_dtype"]),
+          options.integer("padding_slot")};
 }
 
 GdnOptions gdn_options_of(Record options) {

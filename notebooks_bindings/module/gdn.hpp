@@ -7,6 +7,7 @@
 namespace lastbit::python {
 
 GdnInputs gdn_inputs_of(Record in);
+PoolFormat pool_format_of(Record options);
 GdnOptions gdn_options_of(Record options);
 std::array<std::int64_t, 4> state_shape(const GdnSizes& sizes);
 

@@ -46,6 +46,9 @@ void step(const Token<S>& token, PanelRow<S>& v, std::vector<PanelRow<S>>& panel
   const S* q = token.q.data();
   const Index rows = std::ssize(panel);
   PanelRow<S>* state = panel.data();
+  for (Index i = 0; i < token.row_decays.size(); ++i) {
+    for (int p = 0; p < packs; ++p) state[i].pack[p] *= token.row_decays[i];
+  }
   PanelRow<S> delta;
   for (Index i = 0; i < rows; ++i) {
     for (int p = 0; p < packs; ++p) delta.pack[p] += k[i] * state[i].pack[p];

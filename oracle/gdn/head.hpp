@@ -15,6 +15,8 @@ struct Token {
   Vector<S> v;
   S g;
   S decay;  ///< exp(g)
+  /// With a gate for each channel, what each row of the state decays by; `decay` is then 1.
+  Vector<S> row_decays;
   S beta;
   S q_factor;  ///< what l2norm multiplied q by, or 1
   S k_factor;
@@ -64,7 +66,13 @@ class GdnHead {
     token.q = read_vector<S>(in.q, offset(in.q, t, key_head));
     token.k = read_vector<S>(in.k, offset(in.k, t, key_head));
     token.v = values(in.v, t);
-    token.g = read(in.g, offset(in.g, t, head_));
+    if (has_channel_gates(in)) {
+      token.row_decays = values(in.g, t);
+      for (S& entry : token.row_decays) entry = exp(entry);
+      token.g = 0;
+    } else {
+      token.g = read(in.g, offset(in.g, t, head_));
+    }
     token.decay = exp(token.g);
     token.beta = read(in.beta, offset(in.beta, t, head_));
     token.q_factor = norm_factor(token.q);

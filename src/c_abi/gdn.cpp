@@ -1,5 +1,6 @@
 #include "lastbit/gdn_backward.hpp"
 #include "src/c_abi/common.hpp"
+#include "src/c_abi/pool.hpp"
 
 namespace lastbit::c_abi {
 namespace {
@@ -14,7 +15,9 @@ GdnInputs inputs_of(const lastbit_gdn_args& args) {
           view_of("beta", args.beta),
           view_of("initial_state", args.initial_state),
           view_of("cu_seqlens", args.cu_seqlens),
-          view_of("state_indices", args.state_indices)};
+          view_of("state_indices", args.state_indices),
+          view_of("accepted_tokens", args.accepted_tokens),
+          pool_of(args)};
 }
 
 GdnOptions options_of(const lastbit_gdn_args& args) {

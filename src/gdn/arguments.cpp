@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <unordered_set>
 
@@ -19,17 +20,58 @@ void check_offsets(const View& offsets, Index tokens) {
   }
 }
 
-void check_slots(const View& indices, Index slots) {
+void check_slots(const GdnProblem& problem) {
+  const View& indices = problem.in.state_indices;
+  const Index slots = problem.in.initial_state.shape[0];
+  const Index width = stores_each_token(problem.in) ? indices.shape[1] : 1;
   std::unordered_set<Index> seen;
-  for (Index i = 0; i < indices.shape[0]; ++i) {
-    const Index slot = load_index(indices, indices.offset(i));
+  for (Index i = 0; i < indices.size(); ++i) {
+    const Index slot = problem.slot_after(i / width, i % width);
     if (slot >= slots) {
-      fail("state_indices: got ", slot, " at index ", i, ", wanted less than the pool's ", slots,
-           " slots, or a negative number for padding");
+      fail("state_indices: got ", slot, " at index ", i / width, ", wanted less than the pool's ",
+           slots, " slots, or a negative number for padding");
     }
     if (slot >= 0 && !seen.insert(slot).second) {
       fail("state_indices: got slot ", slot, " twice, wanted each slot once");
     }
+  }
+}
+
+void check_speculation(const GdnProblem& problem) {
+  const Index width = problem.in.state_indices.shape[1];
+  const View& counts = problem.in.accepted_tokens;
+  for (Index n = 0; n < problem.sizes.sequences; ++n) {
+    if (const Index length = problem.sequence(n).length; length > width) {
+      fail("state_indices: got ", width, " slots for sequence ", n, ", wanted one for each of its ",
+           length, " tokens");
+    }
+    const Index accepted = counts.given() ? load_index(counts, counts.offset(n)) : 1;
+    if (accepted < 1 || accepted > width) {
+      fail("accepted_tokens: got ", accepted, " at index ", n, ", wanted 1 to ", width);
+    }
+  }
+}
+
+void check_pool_shapes(const GdnInputs& in, const GdnSizes& sizes) {
+  require_enum("state_layout", in.pool.layout);
+  const View& indices = in.state_indices;
+  if (stores_each_token(in)) {
+    const Index least = in.cu_seqlens.given() ? 1 : std::max<Index>(sizes.tokens, 1);
+    require_shape({"state_indices", indices}, {sizes.sequences, std::max(indices.shape[1], least)},
+                  "one for each sequence and token");
+    require_shape({"accepted_tokens", in.accepted_tokens}, {sizes.sequences},
+                  "one for each sequence");
+  } else {
+    require_shape({"state_indices", indices}, {sizes.sequences}, "one for each sequence");
+    if (in.accepted_tokens.given()) {
+      fail("accepted_tokens: got an array, wanted state_indices of [sequences, tokens] with it");
+    }
+  }
+  if (indices.given() && !in.initial_state.given()) {
+    fail("initial_state: got nothing, wanted the pool that state_indices points into");
+  }
+  if (!indices.given() && in.pool != PoolFormat{}) {
+    fail("state_indices: got nothing, wanted them with a pool's layout, dtype or padding slot");
   }
 }
 
@@ -44,8 +86,18 @@ Index count_sequences(const GdnInputs& in) {
   return in.cu_seqlens.shape[0] - 1;
 }
 
+View transposed(View state) {
+  std::swap(state.shape[2], state.shape[3]);
+  std::swap(state.strides[2], state.strides[3]);
+  return state;
+}
+
 void require_state_shape(const Argument& state, const GdnInputs& in, const GdnSizes& sizes) {
   const Index rows = in.state_indices.given() ? in.initial_state.shape[0] : sizes.sequences;
+  if (in.pool.layout == StateLayout::vk) {
+    return require_shape(state, {rows, sizes.value_heads, sizes.value_size, sizes.key_size},
+                         "N, Hv, V, K");
+  }
   require_shape(state, {rows, sizes.value_heads, sizes.key_size, sizes.value_size}, "N, Hv, K, V");
 }
 
@@ -55,7 +107,8 @@ GdnSizes gdn_sizes(const GdnInputs& in) {
   require_given({{"q", in.q}, {"k", in.k}, {"v", in.v}, {"g", in.g}, {"beta", in.beta}});
   require_well_formed({{"initial_state", in.initial_state},
                        {"cu_seqlens", in.cu_seqlens},
-                       {"state_indices", in.state_indices}});
+                       {"state_indices", in.state_indices},
+                       {"accepted_tokens", in.accepted_tokens}});
   require_ndim({"q", in.q}, 4, "[B, T, Hk, K]");
   require_ndim({"v", in.v}, 4, "[B, T, Hv, V]");
   const GdnSizes sizes{.batch = in.q.shape[0],
@@ -68,8 +121,14 @@ GdnSizes gdn_sizes(const GdnInputs& in) {
   require_shape({"k", in.k}, shape_of(in.q), "q's shape");
   require_shape({"v", in.v}, {sizes.batch, sizes.tokens, sizes.value_heads, sizes.value_size},
                 "B, T, Hv, V");
-  require_shape({"g", in.g}, {sizes.batch, sizes.tokens, sizes.value_heads}, "B, T, Hv");
-  require_shape({"beta", in.beta}, shape_of(in.g), "B, T, Hv");
+  const std::array gates{sizes.batch, sizes.tokens, sizes.value_heads, sizes.key_size};
+  const Shape of_heads{std::span(gates).first(3)};
+  if (has_channel_gates(in)) {
+    require_shape({"g", in.g}, {gates}, "B, T, Hv, K");
+  } else {
+    require_shape({"g", in.g}, of_heads, "B, T, Hv");
+  }
+  require_shape({"beta", in.beta}, of_heads, "B, T, Hv");
   if (sizes.value_heads > 0 && (sizes.key_heads == 0 || sizes.value_heads % sizes.key_heads != 0)) {
     fail("v: got ", sizes.value_heads, " heads, wanted a multiple of k's ", sizes.key_heads);
   }
@@ -79,16 +138,18 @@ GdnSizes gdn_sizes(const GdnInputs& in) {
   if (sizes.value_size > max_head_size) {
     fail("v: got a head size of ", sizes.value_size, ", wanted at most ", max_head_size);
   }
-  require_shape({"state_indices", in.state_indices}, {sizes.sequences}, "one for each sequence");
-  if (in.state_indices.given() && !in.initial_state.given()) {
-    fail("initial_state: got nothing, wanted the pool that state_indices points into");
-  }
+  check_pool_shapes(in, sizes);
   require_state_shape({"initial_state", in.initial_state}, in, sizes);
   return sizes;
 }
 
-GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats floats) {
+GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats floats,
+                          Gates gates) {
   const GdnSizes sizes = gdn_sizes(in);
+  if (has_channel_gates(in) && gates == Gates::of_heads) {
+    fail("g: got shape ", shape_of(in.g),
+         ", wanted [B, T, Hv]: gradients and stages take no gate for each channel");
+  }
   require_floats({{"q", in.q},
                   {"k", in.k},
                   {"v", in.v},
@@ -96,7 +157,9 @@ GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats
                   {"beta", in.beta},
                   {"initial_state", in.initial_state}},
                  floats);
-  require_integers({{"cu_seqlens", in.cu_seqlens}, {"state_indices", in.state_indices}});
+  require_integers({{"cu_seqlens", in.cu_seqlens},
+                    {"state_indices", in.state_indices},
+                    {"accepted_tokens", in.accepted_tokens}});
   const int device = require_one_device({{"q", in.q},
                                          {"k", in.k},
                                          {"v", in.v},
@@ -104,7 +167,8 @@ GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats
                                          {"beta", in.beta},
                                          {"initial_state", in.initial_state},
                                          {"cu_seqlens", in.cu_seqlens},
-                                         {"state_indices", in.state_indices}});
+                                         {"state_indices", in.state_indices},
+                                         {"accepted_tokens", in.accepted_tokens}});
   require_enum("profile", options.profile);
   if (options.chunk_size < 1) fail("chunk_size: got ", options.chunk_size, ", wanted at least 1");
   if (options.scale && !std::isfinite(*options.scale)) {
@@ -112,14 +176,15 @@ GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats
   }
   if (device == cpu_device) {
     if (in.cu_seqlens.given()) check_offsets(in.cu_seqlens, sizes.tokens);
-    if (in.state_indices.given()) check_slots(in.state_indices, in.initial_state.shape[0]);
+    if (in.state_indices.given()) check_slots({in, {}, sizes});
+    if (stores_each_token(in)) check_speculation({in, {}, sizes});
   }
   return sizes;
 }
 
 GdnProblem gdn_problem(const GdnInputs& in, const GdnOutputs& out, const GdnOptions& options,
-                       Floats floats) {
-  const GdnSizes sizes = check_gdn_inputs(in, options, floats);
+                       Floats floats, Gates gates) {
+  const GdnSizes sizes = check_gdn_inputs(in, options, floats, gates);
   require_given({{"out", out.out}});
   require_well_formed({{"final_state", out.final_state}});
   require_floats({{"out", out.out}, {"final_state", out.final_state}}, floats);
@@ -137,8 +202,13 @@ GdnProblem gdn_problem(const GdnInputs& in, const GdnOutputs& out, const GdnOpti
                     {"beta", in.beta},
                     {"initial_state", unless_in_place(in.initial_state, out.final_state)},
                     {"cu_seqlens", in.cu_seqlens},
-                    {"state_indices", in.state_indices}});
-  return {in, out, sizes, options.l2norm};
+                    {"state_indices", in.state_indices},
+                    {"accepted_tokens", in.accepted_tokens}});
+  GdnProblem problem{in, out, sizes, options.l2norm};
+  if (in.pool.layout == StateLayout::vk) {
+    problem.in.initial_state = problem.out.final_state = transposed(in.initial_state);
+  }
+  return problem;
 }
 
 bool any_stage_given(const simulate::Stages& s) {
@@ -189,10 +259,12 @@ void protect_outputs(Call& call, const GdnProblem& problem) {
     call.protect_update(problem.in.initial_state, states);
     return;
   }
-  for (Index n = 0; n < problem.sizes.sequences && states.size() > 0; ++n) {
-    if (problem.slot(n) < 0) continue;
+  const View& indices = problem.in.state_indices;
+  for (Index i = 0; i < indices.size() && states.size() > 0; ++i) {
+    const Index index = load_index(indices, indices.flat_offset(i, indices.ndim));
+    if (index < 0 || index == problem.in.pool.padding_slot) continue;
     View slot = states;
-    slot.data = elements<char>(states) + states.offset(problem.slot(n)) * size_of(states.dtype);
+    slot.data = elements<char>(states) + states.offset(index) * size_of(states.dtype);
     slot.shape[0] = 1;
     call.protect_update(slot, slot);
   }

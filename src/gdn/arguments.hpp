@@ -9,11 +9,15 @@
 
 namespace lastbit {
 
+/// Whether an entry point takes a gate for each channel too.
+enum class Gates : std::uint8_t { of_heads, of_heads_or_channels };
+
 /// Checks all that `gdn_sizes` does, the dtypes and, on the CPU, the offsets and slots.
-GdnSizes check_gdn_inputs(const GdnInputs& inputs, const GdnOptions& options, Floats floats);
+GdnSizes check_gdn_inputs(const GdnInputs& inputs, const GdnOptions& options, Floats floats,
+                          Gates gates = Gates::of_heads);
 
 GdnProblem gdn_problem(const GdnInputs& inputs, const GdnOutputs& outputs,
-                       const GdnOptions& options, Floats floats);
+                       const GdnOptions& options, Floats floats, Gates gates = Gates::of_heads);
 
 bool any_stage_given(const simulate::Stages& stages);
 

@@ -5,12 +5,13 @@
 namespace lastbit::oracle {
 namespace {
 
-GdnSizes check_gdn(const GdnInputs& inputs, const GdnOptions& options) {
+GdnSizes check_gdn(const GdnInputs& inputs, const GdnOptions& options,
+                   Gates gates = Gates::of_heads) {
   require_cpu({{"q", inputs.q}});
   if (inputs.state_indices.given()) {
     fail("state_indices: got an array, wanted none: an oracle takes the states themselves");
   }
-  return check_gdn_inputs(inputs, options, Floats::up_to_64);
+  return check_gdn_inputs(inputs, options, Floats::up_to_64, gates);
 }
 
 }  // namespace
@@ -19,8 +20,8 @@ void gated_delta_rule(const GdnInputs& in, const GdnOutputs& out, const GdnOptio
                       const Request<GdnOutputs>& request, const Context& context) {
   Call call(context);
   check_precision(request.precision);
-  check_gdn(in, options);
-  GdnProblem problem = gdn_problem(in, out, options, Floats::up_to_64);
+  check_gdn(in, options, Gates::of_heads_or_channels);
+  GdnProblem problem = gdn_problem(in, out, options, Floats::up_to_64, Gates::of_heads_or_channels);
   const Arguments others{{"q", in.q},       {"k", in.k},
                          {"v", in.v},       {"g", in.g},
                          {"beta", in.beta}, {"initial_state", in.initial_state},

@@ -12,10 +12,13 @@ namespace lastbit {
 namespace {
 
 /// Eager's l2norm adds in another order unless its input's last axis is the innermost in memory.
-/// A cast to FP32 or an expansion of the heads puts it there.
-bool norm_sees_rows(const View& x, const GdnOptions& options, const GdnSizes& sizes) {
+/// A cast to FP32 or an expansion of the heads puts it there. With a gate for each channel, the
+/// chunked rule always puts it there, and the recurrent rule's cast does not.
+bool norm_sees_rows(Rule rule, const GdnInputs& in, const View& x, const GdnOptions& options,
+                    const GdnSizes& sizes) {
   const bool cast = x.dtype != DType::float32 && !row_of(options.profile).plan.norm_in_input_dtype;
-  return cast || sizes.key_heads != sizes.value_heads || has_last_axis_innermost(x);
+  const bool copied = has_channel_gates(in) ? rule == Rule::chunked : cast;
+  return copied || sizes.key_heads != sizes.value_heads || has_last_axis_innermost(x);
 }
 
 std::string_view eager_gap(Rule rule, const GdnInputs& in, const GdnOptions& options,
@@ -23,8 +26,8 @@ std::string_view eager_gap(Rule rule, const GdnInputs& in, const GdnOptions& opt
   if (!cublas::is_measured(sizes)) {
     return "head sizes other than 64, 96, 128, 192 and 256 are not covered";
   }
-  if (options.l2norm &&
-      !(norm_sees_rows(in.q, options, sizes) && norm_sees_rows(in.k, options, sizes))) {
+  if (options.l2norm && !(norm_sees_rows(rule, in, in.q, options, sizes) &&
+                          norm_sees_rows(rule, in, in.k, options, sizes))) {
     return "eager's l2norm adds in another order when the last axis of q or k is not innermost";
   }
   const Index heads = sizes.batch * sizes.value_heads;
@@ -105,6 +108,7 @@ arith::GdnPlan plan_for(const GdnOptions& options, const GdnProblem& problem, In
   arith::GdnPlan plan = row_of(options.profile).plan;
   plan.chunk = static_cast<int>(chunk_size);
   plan.scale = static_cast<float>(scale);
+  if (has_channel_gates(problem.in)) plan.inverse_by_rows = true;  // as in every release
   if (!plan.invariant && chunk_size == arith::eager_chunk && cublas::is_measured(sizes)) {
     plan.products = cublas::choices(problem.in, sizes, plan);
   }

@@ -32,8 +32,10 @@ bool changes_anything(const Precisions& p) {
 
 std::int64_t chunk_count(const GdnInputs& inputs, std::int64_t chunk_size) {
   require_cpu({{"q", inputs.q}});
-  const GdnProblem problem{
-      inputs, {}, check_gdn_inputs(inputs, {.chunk_size = chunk_size}, Floats::up_to_64)};
+  const GdnProblem problem{inputs,
+                           {},
+                           check_gdn_inputs(inputs, {.chunk_size = chunk_size}, Floats::up_to_64,
+                                            Gates::of_heads_or_channels)};
   if (chunk_size > max_chunk_size) {
     fail("chunk_size: got ", chunk_size, ", wanted at most ", max_chunk_size);
   }
@@ -51,7 +53,10 @@ void gated_delta_rule(Rule rule, const GdnInputs& inputs, const GdnOutputs& outp
   require_enum("rule", rule);
   check_precisions(precisions);
   const Index chunks = chunk_count(inputs, options.chunk_size);
-  const GdnProblem problem = gdn_problem(inputs, outputs, options, Floats::up_to_32);
+  const GdnProblem problem =
+      gdn_problem(inputs, outputs, options, Floats::up_to_32,
+                  any_stage_given(stages) ? Gates::of_heads : Gates::of_heads_or_channels);
+  if (stores_each_token(inputs)) fail("state_indices: got two axes, wanted one to simulate");
   Pipeline* const pipeline = row_of(options.profile).pipeline;
   if (pipeline != run_eager_pipeline && (changes_anything(precisions) || any_stage_given(stages))) {
     fail("profile: got ", name_of(options.profile),

@@ -39,6 +39,9 @@ inline Lanes add_rn(const Lanes& x, const Lanes& y) {
 inline Lanes sub_rn(const Lanes& x, const Lanes& y) {
   return {x.a - y.a, x.b - y.b, x.c - y.c, x.d - y.d};
 }
+inline Lanes mul_rn(const Lanes& x, const Lanes& y) {
+  return {x.a * y.a, x.b * y.b, x.c * y.c, x.d * y.d};
+}
 inline Lanes mul_rn(float x, const Lanes& y) { return {x * y.a, x * y.b, x * y.c, x * y.d}; }
 
 inline Lanes fma_rn(float x, const Lanes& y, const Lanes& z) {

@@ -6,6 +6,9 @@
 //   (I + L) U = beta v                         (I + L) W = beta k exp(gamma)
 //   delta = U - W S                            out = (q exp(gamma)) S + scores delta
 //   S = S exp(gamma_last) + (k exp(gamma_last - gamma))^T delta
+//
+// With a gate for each channel, gamma has a column for each of k's, and D moves inside the sums of
+// L and the scores.
 #include <vector>
 
 #include "kernels/arith/exp.hpp"
@@ -50,6 +53,14 @@ void multiply_split(const Block& a, const Block& b, const Block& c, arith::Split
   }
 }
 
+/// `from` times `decays`, which has a column for each token and a row for each channel of the gate.
+void decay_rows(const Block& to, const Block& from, const Block& decays) {
+  if (decays.rows == 1) return scale_rows(to, from, decays[0]);
+  for (int i = 0; i < to.rows; ++i) {
+    for (int c = 0; c < to.cols; ++c) to[i][c] = mul_rn(from[i][c], decays[c][i]);
+  }
+}
+
 constexpr int band_rows = 16;
 
 /// a b on and below the diagonal, in bands of rows; the rest of c is not all written.
@@ -72,15 +83,17 @@ void multiply_from_lower(const Block& a, const Block& b, const Block& c, Product
 
 class Pipeline {
  public:
-  Pipeline(const GdnSizes& sizes, const arith::GdnPlan& plan,
+  Pipeline(const GdnProblem& problem, const arith::GdnPlan& plan,
            const simulate::Precisions& precisions, const simulate::Stages& stages)
       : plan_(plan),
         precisions_(precisions),
         products_{precisions.operands, precisions.accumulate, precisions.product},
         stages_(stages),
         chunk_(plan.chunk),
-        key_size_(sizes.key_size),
-        value_size_(sizes.value_size) {}
+        key_size_(problem.sizes.key_size),
+        value_size_(problem.sizes.value_size),
+        channels_(static_cast<int>(problem.gate_channels())),
+        by_channel_(has_channel_gates(problem.in)) {}
 
   /// `first_chunk` is the sequence's place in the stage dumps.
   void run(const GdnHead& head, Index first_chunk, Ticker& ticker) {
@@ -96,7 +109,11 @@ class Pipeline {
       splits_ = plan_.products.splits(head.number_in_batch(), c, head.length());
       load(head, start, tokens);
       find_decays(orders.scan_width);
-      find_scores();
+      if (by_channel_) {
+        find_scores_by_channel();
+      } else {
+        find_scores();
+      }
       solve(orders.solve);
       find_outputs();
       update_state(plan_.products.last_update_term(head.number_in_batch()));
@@ -124,7 +141,7 @@ class Pipeline {
       head.load_query(start + i, q_[i]);
       head.load_key(start + i, k_[i]);
       head.load_value(start + i, u_[i]);
-      gamma_[0][i] = head.g(start + i);
+      for (int c = 0; c < channels_; ++c) gamma_[c][i] = head.g(start + i, c);
       beta_[0][i] = head.beta(start + i);
     }
     scale_rows(u_, u_, beta_[0]);
@@ -134,21 +151,29 @@ class Pipeline {
   }
 
   void find_decays(int scan_width) {
-    float* gamma = gamma_[0];
-    arith::ordered_scan(gamma, chunk_, scan_width);
-    vectorised([&] {
-      for (int i = 0; i < chunk_; ++i) {
-        from_start_[0][i] = cuda_exp(gamma[i]);
-        to_end_[0][i] = cuda_exp(sub_rn(gamma[chunk_ - 1], gamma[i]));
-        for (int j = 0; j <= i; ++j) decay_[i][j] = cuda_exp(sub_rn(gamma[i], gamma[j]));
-      }
-    });
+    for (int c = 0; c < channels_; ++c) {
+      float* gamma = gamma_[c];
+      // torch scans an axis that is not the last one element by element.
+      arith::ordered_scan(gamma, chunk_, by_channel_ ? 1 : scan_width);
+      vectorised([&] {
+        for (int i = 0; i < chunk_; ++i) {
+          from_start_[c][i] = cuda_exp(gamma[i]);
+          to_end_[c][i] = cuda_exp(sub_rn(gamma[chunk_ - 1], gamma[i]));
+        }
+      });
+    }
     if (const View& view = stages_.gamma; view.given()) {
-      store_row(view, view.offset(chunk_number_, head_number_), view.strides[2], chunk_, gamma);
+      store_row(view, view.offset(chunk_number_, head_number_), view.strides[2], chunk_, gamma_[0]);
     }
   }
 
   void find_scores() {
+    vectorised([&] {
+      const float* gamma = gamma_[0];
+      for (int i = 0; i < chunk_; ++i) {
+        for (int j = 0; j <= i; ++j) decay_[i][j] = cuda_exp(sub_rn(gamma[i], gamma[j]));
+      }
+    });
     const auto decayed = [](int, float x, float decay) { return mul_rn(finish_product(x), decay); };
     transpose(k_, k_transposed_);
     product(splits_.l, w_, k_transposed_, l_, multiply_to_lower);
@@ -161,8 +186,38 @@ class Pipeline {
     dump(stages_.scores, scores_);
   }
 
+  /// Eager has no matmul here: it rounds each term, and sums over the last axis.
+  void find_scores_by_channel() {
+    const arith::SumOrder order =
+        arith::row_sum_order(key_size_, Index{chunk_} * chunk_, DType::float32);
+    transpose(k_, k_transposed_);
+    const Matrix decays(channels_, lane_count);
+    for (int i = 0; i < chunk_; ++i) {
+      for (int first = 0; first <= i; first += lane_count) {
+        vectorised([&] {
+          for (int c = 0; c < channels_; ++c) {
+            for (int j = 0; j < lane_count; ++j) {
+              decays[c][j] = cuda_exp(sub_rn(gamma_[c][i], gamma_[c][std::min(first + j, i)]));
+            }
+          }
+          const auto sum_with = [&](const float* left) {
+            return arith::ordered_sum<Lanes>(order, channels_, [&](int c) {
+              return mul_rn(mul_rn(left[c], Lanes::at(k_transposed_[c] + first)),
+                            Lanes::at(decays[c]));
+            });
+          };
+          sum_with(w_[i]).put(l_[i] + first);
+          sum_with(q_[i]).put(scores_[i] + first);
+        });
+      }
+      std::fill(scores_[i] + i + 1, scores_[i] + chunk_, 0.0F);
+    }
+    keep_strictly_lower(l_);
+    round_in_place(precisions_.inverse, l_);
+  }
+
   void solve(arith::SolveOrder order) {
-    scale_rows(w_, w_, from_start_[0]);
+    decay_rows(w_, w_, from_start_);
     const bool own_method = precisions_.method == simulate::Inverse::solve;
     if (own_method && !plan_.inverse_by_rows) {
       solve_in_place(order, l_, u_, precisions_.inverse);
@@ -186,7 +241,7 @@ class Pipeline {
     product(splits_.w_state, w_, state_, delta_);
     combine(delta_, u_, delta_,
             [](int, float u, float known) { return sub_rn(u, finish_product(known)); });
-    scale_rows(like_k_, q_, from_start_[0]);
+    decay_rows(like_k_, q_, from_start_);
     product(splits_.q_state, like_k_, state_, out_);
     product(splits_.scores_delta, scores_, delta_, like_v_, multiply_from_lower);
     combine(out_, out_, like_v_,
@@ -195,16 +250,18 @@ class Pipeline {
   }
 
   void update_state(float last_term) {
-    const float* to_end = to_end_[0];
+    std::array<float, max_head_size> decays;
     for (int i = 0; i < k_transposed_.rows; ++i) {
+      const int channel = by_channel_ ? i : 0;
+      decays[i] = from_start_[channel][chunk_ - 1];
+      const float* to_end = to_end_[channel];
       float* row = k_transposed_[i];
       for (int j = 0; j < chunk_; ++j) row[j] = mul_rn(row[j], to_end[j]);
     }
     product(splits_.update, k_transposed_, delta_, update_);
-    combine(state_, state_, update_,
-            [last_term, decay = from_start_[0][chunk_ - 1]](int, float s, float more) {
-              return add_rn(mul_rn(s, decay), add_rn(more, last_term));
-            });
+    combine(state_, state_, update_, [last_term, &decays](int i, float s, float more) {
+      return add_rn(mul_rn(s, decays[i]), add_rn(more, last_term));
+    });
     round_in_place(precisions_.state, state_);
     dump(stages_.state, state_);
   }
@@ -220,14 +277,16 @@ class Pipeline {
   int chunk_;
   Index key_size_;
   Index value_size_;
+  int channels_;  ///< of the gate
+  bool by_channel_;
   Index chunk_number_ = 0;
   Index head_number_ = 0;
   arith::ChunkSplits splits_;
 
-  Matrix gamma_{1, chunk_};
+  Matrix gamma_{channels_, chunk_};
   Matrix beta_{1, chunk_};
-  Matrix from_start_{1, chunk_};  // exp(gamma)
-  Matrix to_end_{1, chunk_};      // exp(gamma_last - gamma)
+  Matrix from_start_{channels_, chunk_};  // exp(gamma)
+  Matrix to_end_{channels_, chunk_};      // exp(gamma_last - gamma)
   Matrix decay_{chunk_, chunk_};
   Matrix l_{chunk_, chunk_};
   Matrix scores_{chunk_, chunk_};
@@ -257,7 +316,7 @@ void chunked_gdn(const GdnProblem& problem, const arith::GdnPlan& plan,
   }
   parallel_for(sizes.sequences * sizes.value_heads, head_cost(sizes), context,
                [&](Index begin, Index end, Ticker& ticker) {
-                 Pipeline pipeline(sizes, plan, precisions, stages);
+                 Pipeline pipeline(problem, plan, precisions, stages);
                  for (Index task = begin; task < end; ++task) {
                    const GdnHead head(problem, plan, task);
                    if (head.skip()) continue;

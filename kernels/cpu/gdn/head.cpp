@@ -1,6 +1,7 @@
 #include "kernels/cpu/gdn/head.hpp"
 
 #include "kernels/arith/formats.hpp"
+#include "kernels/arith/l2norm.hpp"
 #include "kernels/arith/rsqrt.hpp"
 #include "support/isa.hpp"
 #include "support/problems/gdn_prefetch.hpp"
@@ -8,9 +9,10 @@
 namespace lastbit::cpu {
 namespace {
 
-/// x rsqrt(sum(x x) + epsilon), each op's result rounded to T.
+/// x rsqrt(sum(x x) + epsilon), each op's result rounded to T. With `divides` it is x / sqrt(...),
+/// which no profile takes in less than FP32.
 template <class T>
-void l2norm(arith::SumOrder order, float* x, int size) {
+void l2norm(arith::SumOrder order, bool divides, float* x, int size) {
   using arith::round_to;
   const auto square = [x](int i) { return round_to<T>(arith::mul_rn(x[i], x[i])); };
   // A constant order lets the compiler unroll the usual case.
@@ -18,6 +20,11 @@ void l2norm(arith::SumOrder order, float* x, int size) {
   const float sum =
       round_to<T>(usual ? arith::ordered_sum<float, 32>(arith::order_of_128, 128, square)
                         : arith::ordered_sum<float>(order, size, square));
+  if (divides) {
+    const float divisor = arith::l2norm_divisor(sum);
+    for (int i = 0; i < size; ++i) x[i] = arith::div_rn(x[i], divisor);
+    return;
+  }
   const float factor =
       round_to<T>(arith::cuda_rsqrt(round_to<T>(arith::add_rn(sum, arith::l2norm_epsilon))));
   for (int i = 0; i < size; ++i) x[i] = round_to<T>(arith::mul_rn(x[i], factor));
@@ -28,9 +35,10 @@ void l2norm(arith::SumOrder order, float* x, int size) {
 GdnHead::GdnHead(const GdnProblem& problem, const arith::GdnPlan& plan, Index task)
     : problem_(problem),
       plan_(plan),
+      sequence_number_(task / problem.sizes.value_heads),
       head_(task % problem.sizes.value_heads),
-      slot_(problem.slot(task / problem.sizes.value_heads)),
-      sequence_(problem.sequence(task / problem.sizes.value_heads)) {}
+      slot_(problem.restart_slot(sequence_number_)),
+      sequence_(problem.sequence(sequence_number_)) {}
 
 arith::SequenceOrders GdnHead::orders() const { return plan_.orders(problem_.sizes, length()); }
 
@@ -51,8 +59,10 @@ void GdnHead::load_normalised(const View& view, Index t, float* x) const {
   load_row(view, offset(view, t, problem_.key_head(head_)), view.strides[3], size, x);
   if (!problem_.l2norm) return;
   const arith::SumOrder order = plan_.orders(problem_.sizes, length(), view.dtype).norm;
-  arith::with_float_type(plan_.norm_in_input_dtype ? view.dtype : DType::float32,
-                         [=]<class T>(T) { vectorised([=] { l2norm<T>(order, x, size); }); });
+  const bool divides = has_channel_gates(problem_.in);
+  arith::with_float_type(plan_.norm_in_input_dtype ? view.dtype : DType::float32, [=]<class T>(T) {
+    vectorised([=] { l2norm<T>(order, divides, x, size); });
+  });
 }
 
 void GdnHead::load_query(Index t, float* q) const {
@@ -69,8 +79,9 @@ void GdnHead::load_value(Index t, float* v) const {
   load_row(view, offset(view, t, head_), view.strides[3], problem_.sizes.value_size, v);
 }
 
-float GdnHead::g(Index t) const {
-  return arith::load(problem_.in.g, offset(problem_.in.g, t, head_));
+float GdnHead::g(Index t, int channel) const {
+  const View& view = problem_.in.g;
+  return arith::load(view, offset(view, t, head_) + channel * view.strides[3]);
 }
 
 float GdnHead::beta(Index t) const {
@@ -90,7 +101,18 @@ void GdnHead::load_state(Matrix& state) const {
 
 void GdnHead::store_state(const Matrix& state) const {
   const View& view = problem_.out.final_state;
-  if (view.given()) store_block(view, view.offset(slot_, head_), state);
+  if (!view.given() || stores_each_token(problem_.in)) return;
+  store_block(view, view.offset(slot_, head_), state);
+}
+
+void GdnHead::store_state_after(Index t, const Matrix& state) const {
+  if (!stores_each_token(problem_.in)) return;
+  const View& view = problem_.out.final_state;
+  if (const Index slot = problem_.slot_after(sequence_number_, t); slot >= 0) {
+    store_block(view, view.offset(slot, head_), state);
+  }
+  if (view.dtype == DType::float32) return;
+  round_in_place(view.dtype == DType::bfloat16 ? Format::bfloat16 : Format::float16, state);
 }
 
 double head_cost(const GdnSizes& sizes) {

@@ -13,9 +13,8 @@ class GdnHead {
 
   [[nodiscard]] Index number() const { return head_; }
   /// Among the heads of all rows.
-  [[nodiscard]] Index number_in_batch() const {
-    return sequence_.row * problem_.sizes.value_heads + head_;
-  }
+  [[nodiscard]] Index number_in_batch() const { return problem_.batch_head(sequence_.row, head_); }
+  [[nodiscard]] int gate_channels() const { return static_cast<int>(problem_.gate_channels()); }
   [[nodiscard]] Index length() const { return sequence_.length; }
   [[nodiscard]] arith::SequenceOrders orders() const;
 
@@ -26,12 +25,15 @@ class GdnHead {
   void load_query(Index t, float* q) const;
   void load_key(Index t, float* k) const;
   void load_value(Index t, float* v) const;
-  [[nodiscard]] float g(Index t) const;
+  [[nodiscard]] float g(Index t, int channel = 0) const;
   [[nodiscard]] float beta(Index t) const;
   void store_output(Index t, const float* out) const;
 
   void load_state(Matrix& state) const;
+  /// After the last token, unless each token has stored its own.
   void store_state(const Matrix& state) const;
+  /// If each token's state is wanted, stores it and rounds `state` to what was stored.
+  void store_state_after(Index t, const Matrix& state) const;
 
  private:
   [[nodiscard]] Index offset(const View& view, Index t, Index head) const;
@@ -39,6 +41,7 @@ class GdnHead {
 
   const GdnProblem& problem_;
   const arith::GdnPlan& plan_;
+  Index sequence_number_;
   Index head_;
   Index slot_;
   Sequence sequence_;

@@ -12,7 +12,7 @@ struct Token {
   std::array<float, max_head_size> q{};
   std::array<float, max_head_size> k{};
   std::array<float, max_head_size> v{};
-  float decay = 0;
+  std::array<float, max_head_size> decay{};  ///< of each row of the state
   float beta = 0;
 };
 
@@ -23,7 +23,7 @@ Lanes step(const Token& token, const Lanes& v, const Block& state) {
     return arith::ordered_sum<Lanes, arith::state_sum_order.threads>(
         arith::state_sum_order, state.rows, [&](int i) { return mul_rn(weights[i], row(i)); });
   };
-  for (int i = 0; i < state.rows; ++i) mul_rn(token.decay, row(i)).put(state[i]);
+  for (int i = 0; i < state.rows; ++i) mul_rn(token.decay[i], row(i)).put(state[i]);
   const Lanes delta = mul_rn(token.beta, sub_rn(v, read_with(token.k)));
   for (int i = 0; i < state.rows; ++i) add_rn(row(i), mul_rn(token.k[i], delta)).put(state[i]);
   return read_with(token.q);
@@ -39,7 +39,9 @@ void run_head(const GdnHead& head, Matrix& state, Format state_format, Ticker& t
     head.load_query(t, token.q.data());
     head.load_key(t, token.k.data());
     head.load_value(t, token.v.data());
-    token.decay = arith::cuda_exp(head.g(t));
+    for (int i = 0; i < state.rows; ++i) {
+      token.decay[i] = i < head.gate_channels() ? arith::cuda_exp(head.g(t, i)) : token.decay[0];
+    }
     token.beta = head.beta(t);
     for (int col = 0; col < state.cols; col += lane_count) {
       const Block panel = state.part(0, col, state.rows, lane_count);
@@ -47,6 +49,7 @@ void run_head(const GdnHead& head, Matrix& state, Format state_format, Ticker& t
     }
     round_in_place(state_format, state);
     head.store_output(t, out.data());
+    head.store_state_after(t, state);
     if ((t + 1) % tokens_per_tick == 0) {
       ticker.advance(tokens_per_tick / static_cast<double>(head.length()));
     }

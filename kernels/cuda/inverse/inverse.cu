@@ -48,8 +48,8 @@ __device__ void load_lower(const InverseParams& params, SharedSquare<size>& l) {
   wait_for_block_copies();
 }
 
-/// Eager solves with I + L, and that addition turns each -0 into +0. Only the blocks on the diagonal
-/// need it: the others' products are taken from values that are never -0.
+/// Eager solves with I + L, and that addition turns each -0 into +0. Only the blocks on the
+/// diagonal need it: the others' products are taken from values that are never -0.
 template <int size, int threads>
 __device__ void clear_negative_zeros(SharedSquare<size>& l) {
   static_assert(arith::solve_block == 8);

@@ -60,6 +60,8 @@ class Mode:
     headline: Callable[[int], Headline] | None = None
     """Its row at the top of the report, for a number of tokens."""
     options: Keywords = field(default_factory=dict)
+    default_profile_only: bool = False
+    """Whether it is recorded for no other, though its op has profiles."""
 
     def contenders(self, inputs: Keywords) -> Contenders:
         return {

@@ -48,7 +48,7 @@ class TokenLoader {
 #pragma unroll
       for (float& x : row) x = arith::cuda_exp(x);
     } else {
-      normalise<capacity, full>(params_, work_.sequence.length, to, rows);
+      normalise<capacity, full>(params_, work_.sequence.length, params_.channel_gates, to, rows);
 #pragma unroll
       for (float& x : row) x = arith::mul_rn(x, warp_ == q_warp ? params_.scale : 1.0F);
     }
@@ -74,15 +74,21 @@ class TokenLoader {
   std::array<std::uint32_t, Row::each> bits_{};
 };
 
-template <int capacity, VectorAxis axis, bool full>
-__global__ void __launch_bounds__(threads_per_column* wide_cols, full             ? 4
-                                                                 : capacity > 128 ? 2
-                                                                                  : 3)
+/// As many blocks as a multiprocessor has the registers for.
+constexpr int blocks_together(int capacity, bool full) {
+  if (capacity > 128) return 2;
+  return full ? 4 : 3;
+}
+
+/// With `speculative` it stores the state after each token.
+template <int capacity, VectorAxis axis, bool full, bool speculative>
+__global__ void __launch_bounds__(threads_per_column* wide_cols, blocks_together(capacity, full))
     decode_kernel(const __grid_constant__ RecurrentParams params) {
   using State = StateTile<capacity, axis, full>;
   __shared__ StepShared<capacity> shared;
   BlockWork work;
-  if (!work.find(params, State::cols())) return;
+  work.locate<speculative>(params, State::cols());
+  if (work.skip(params, State::cols())) return;
   const int col = static_cast<int>(work.first_col) + State::finished_col();
   const bool has_col = State::finished_col() >= 0 && col < params.value_size;
   const Index length = work.sequence.length;
@@ -96,17 +102,27 @@ __global__ void __launch_bounds__(threads_per_column* wide_cols, full           
     token.share(shared);
     state.update(token.v(), token.beta());
     const float out = state.output();
+    if constexpr (speculative) {
+      if (const Index slot = params.problem.slot_after(work.n, t); slot >= 0) {
+        state.store(slot, work.head);
+      }
+      state.round_as_stored();
+    }
     if (t + 1 < length) token.fetch(t + 1);
     const CompactView& view = params.out;
     if (has_col) view.store(work.token(view, t, work.head) + col * view.strides[3], out);
   }
-  state.store(work.slot, work.head);
+  if constexpr (!speculative) state.store(work.slot, work.head);
 }
 
 template <int capacity, bool full = false>
-auto* decode_kernel_for(VectorAxis axis) {
-  return axis == VectorAxis::v ? decode_kernel<capacity, VectorAxis::v, full>
-                               : decode_kernel<capacity, VectorAxis::k, full>;
+auto* decode_kernel_for(VectorAxis axis, bool speculative) {
+  using enum VectorAxis;
+  if (speculative)
+    return axis == v ? decode_kernel<capacity, v, full, true>
+                     : decode_kernel<capacity, k, full, true>;
+  return axis == v ? decode_kernel<capacity, v, full, false>
+                   : decode_kernel<capacity, k, full, false>;
 }
 
 }  // namespace
@@ -122,9 +138,9 @@ void launch_decode(const Launcher& launcher, RecurrentParams params) {
   const VectorAxis axis = choose_vector_axis(params);
   const bool full = sizes.key_size == 128 && sizes.value_size % cols == 0 &&
                     params.initial_grouped && params.final_grouped;
-  auto* kernel = decode_kernel_for<max_head_size>(axis);
-  if (sizes.key_size <= 128) kernel = decode_kernel_for<128>(axis);
-  if (full) kernel = decode_kernel_for<128, true>(axis);
+  auto* kernel = decode_kernel_for<max_head_size>(axis, params.stores_each_token);
+  if (sizes.key_size <= 128) kernel = decode_kernel_for<128>(axis, params.stores_each_token);
+  if (full) kernel = decode_kernel_for<128, true>(axis, params.stores_each_token);
   launcher.launch(kernel, states * params.blocks_per_head.value, threads_per_column * cols, 0,
                   params);
 }

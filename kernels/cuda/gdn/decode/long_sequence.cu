@@ -219,7 +219,8 @@ class HelperThread {
 #pragma unroll
       for (int i = 0; i < Row::each; ++i) rows[r][i] = arith::widen(raw[r][i]);
     }
-    normalise<capacity>(params_, work_.sequence.length, reinterpret_cast<float*>(&to->q), rows);
+    normalise<capacity>(params_, work_.sequence.length, /*divides=*/false,
+                        reinterpret_cast<float*>(&to->q), rows);
 #pragma unroll
     for (int t = 0; t < own_tokens; ++t) {
       to[t].v[lane] = arith::widen(v[t]);
@@ -260,7 +261,8 @@ template <int capacity>
 __global__ void __launch_bounds__(block_threads, capacity > 128 ? 1 : 2)
     long_sequence_kernel(const __grid_constant__ RecurrentParams params) {
   BlockWork work;
-  if (!work.find(params, block_cols)) return;
+  work.locate(params, block_cols);
+  if (work.skip(params, block_cols)) return;
   auto& stages = shared_as<std::array<Stage<capacity>, 2>>();
   if (uniform_warp_index() < state_warps) return StateThread<capacity>(params, work).run(stages);
   arith::with_float_type(params.v.dtype,

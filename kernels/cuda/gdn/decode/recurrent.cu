@@ -13,7 +13,8 @@ bool suits_long_kernel(const GdnProblem& problem) {
   const GdnInputs& in = problem.in;
   const GdnSizes& sizes = problem.sizes;
   return sizes.batch * sizes.tokens >= long_from * sizes.sequences &&
-         problem.lengths == Lengths::all && in.q.dtype == in.k.dtype && in.k.dtype == in.v.dtype;
+         problem.lengths == Lengths::all && !has_channel_gates(in) && !stores_each_token(in) &&
+         in.q.dtype == in.k.dtype && in.k.dtype == in.v.dtype;
 }
 
 }  // namespace
@@ -29,6 +30,8 @@ RecurrentParams recurrent_params(const GdnProblem& problem, const arith::GdnPlan
           .scale = plan.scale,
           .tokens = sizes.tokens,
           .l2norm = problem.l2norm,
+          .channel_gates = has_channel_gates(in),
+          .stores_each_token = stores_each_token(in),
           .plain = !in.cu_seqlens.given() && !in.state_indices.given(),
           .along_k = {CompactView::of(in.q), CompactView::of(in.k), CompactView::of(in.g)},
           .v = CompactView::of(in.v),

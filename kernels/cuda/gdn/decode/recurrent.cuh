@@ -7,7 +7,7 @@
 // and long_sequence.cu for many, where the arithmetic is. This is what they share.
 #pragma once
 
-#include "kernels/arith/plan.hpp"
+#include "kernels/arith/l2norm.hpp"
 #include "kernels/arith/rsqrt.hpp"
 #include "kernels/cuda/common/compact.cuh"
 #include "kernels/cuda/common/warp.cuh"
@@ -30,6 +30,8 @@ struct RecurrentParams {
   float scale;
   Index tokens;
   bool l2norm;
+  bool channel_gates;
+  bool stores_each_token;
   bool plain;            ///< no packing and no pool, so sequence n is row n of every array
   bool initial_grouped;  ///< whether the state can be moved 4 entries at a time
   bool final_grouped;
@@ -56,23 +58,28 @@ struct BlockWork {
   Sequence sequence;
   Index slot;  ///< of the initial state
 
-  /// Finds this block's share. Returns false if it has no state to work on, and then it has already
-  /// done what there is to do.
-  __device__ __forceinline__ bool find(const RecurrentParams& params, int cols) {
+  /// Finds this block's share, which is `cols` columns wide.
+  template <bool speculative = false>
+  __device__ __forceinline__ void locate(const RecurrentParams& params, int cols) {
     const unsigned matrix = params.blocks_per_head.quotient(blockIdx.x);
     n = params.value_heads.quotient(matrix);
     head = params.value_heads.remainder(matrix);
     first_col = params.blocks_per_head.remainder(blockIdx.x) * cols;
     sequence = {n, 0, params.tokens};
     slot = n;
-    if (params.plain) return true;
+    if (params.plain) return;
+    slot = speculative ? params.problem.restart_slot(n) : params.problem.slot(n);
+    sequence = params.problem.sequence(n);
+  }
+
+  /// Whether the block has no state to work on. If so, this does all that there is to do.
+  __device__ __forceinline__ bool skip(const RecurrentParams& params, int cols) const {
+    if (params.plain) return false;
     const GdnProblem& problem = params.problem;
-    sequence = problem.sequence(n);
-    slot = problem.slot(n);
-    if (!problem.takes(sequence.length)) return false;
-    if (has_slot(problem, n)) return true;
-    fill_missing_output(problem, n, head, first_col, cols);
-    return false;
+    if (!problem.takes(sequence.length)) return true;
+    if (is_in_pool(problem, slot)) return false;
+    fill_output(problem, n, head, first_col, cols, missing_output(slot));
+    return true;
   }
 
   /// Where the sequence's token t starts in an input or in the output.
@@ -105,10 +112,11 @@ __device__ __noinline__ inline float sum_in_norm_order(const RecurrentParams& pa
 
 /// Applies l2norm, if it is wanted, to several `WarpRow`s at once, so that their shuffles overlap.
 /// `length` is the sequence's, and `scratch` is `capacity` floats of the warp's own shared memory.
-/// `full` says that the rows are known to have `capacity` entries.
+/// `divides` picks `arith::l2norm_divisor`. `full` says that the rows are known to have `capacity`
+/// entries.
 template <int capacity, bool full = false, std::size_t count>
 __device__ __forceinline__ void normalise(
-    const RecurrentParams& params, Index length, float* scratch,
+    const RecurrentParams& params, Index length, bool divides, float* scratch,
     std::array<typename WarpRow<capacity>::Values, count>& rows) {
   using arith::mul_rn;
   using Row = WarpRow<capacity>;
@@ -133,6 +141,12 @@ __device__ __forceinline__ void normalise(
   }
 #pragma unroll
   for (std::size_t r = 0; r < count; ++r) {
+    if (divides) {
+      const float divisor = arith::l2norm_divisor(sums[r]);
+#pragma unroll
+      for (float& x : rows[r]) x = arith::div_rn(x, divisor);
+      continue;
+    }
     const float factor = arith::cuda_rsqrt(arith::add_rn(sums[r], arith::l2norm_epsilon));
 #pragma unroll
     for (float& x : rows[r]) x = mul_rn(x, factor);

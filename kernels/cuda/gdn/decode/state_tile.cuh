@@ -122,6 +122,13 @@ class StateTile {
     for_each_entry([&](int i, int j) { view.store(first + offset(view, i, j), copy[i][j]); });
   }
 
+  __device__ __forceinline__ void round_as_stored() {
+    arith::with_float_type(params_.final_state.dtype, [&]<class T>(T) {
+#pragma unroll
+      for (Floats<4>& vector : state_) vector = Packed<T, 4>::of(vector).floats();
+    });
+  }
+
   /// Takes a token into the state. Its q, k and decay have been written to shared memory, with no
   /// barrier since. `v` and `beta` count only in the threads that finish a column.
   __device__ __forceinline__ void update(float v, float beta) {

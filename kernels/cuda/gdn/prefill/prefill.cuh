@@ -35,10 +35,6 @@ struct ChunkedParams {
   [[nodiscard]] constexpr Index record_count() const {
     return segment.records() * problem.sizes.value_heads;
   }
-  /// A head's number within the whole batch, as `arith::ProductChoices` counts it.
-  [[nodiscard]] constexpr Index batch_head(Index row, Index head) const {
-    return row * problem.sizes.value_heads + head;
-  }
   [[nodiscard]] constexpr float* record_at(Index number) const {
     return records + number * record.floats();
   }

@@ -136,15 +136,15 @@ class Prepare {
     if constexpr (lone) {
       const Index length = chunk_.sequence_length;
       products.take_split_products(params_.plan.products.splits(
-          params_.batch_head(chunk_.row, chunk_.head), (length - 1) / chunk_rows, length));
+          params_.problem.batch_head(chunk_.row, chunk_.head), (length - 1) / chunk_rows, length));
     } else {
 #pragma unroll 1
-    for (int col = 0; col < layout_.key_cols; col += ColumnTile::cols) {
-      products.stage_columns(col);
-      const bool last_but_one = col + 2 * ColumnTile::cols == layout_.key_cols;
-      if (last_but_one) chunk_.rows(v, chunk_.head).prefetch_columns();
-      products.add_columns();
-}
+      for (int col = 0; col < layout_.key_cols; col += ColumnTile::cols) {
+        products.stage_columns(col);
+        const bool last_but_one = col + 2 * ColumnTile::cols == layout_.key_cols;
+        if (last_but_one) chunk_.rows(v, chunk_.head).prefetch_columns();
+        products.add_columns();
+      }
     }
     chunk_.rows(v, chunk_.head).fetch(params_.values_grouped, q_);
     products.finish();
@@ -258,7 +258,7 @@ bool may_have_lone_record(const ChunkedParams& params) {
     return products.heads * ceil_div(sizes.tokens, chunk_rows) > arith::largest_piece;
   }
   const Index last_row = segment.first_sequence + segment.sequences - 1;
-  return products.is_lone_chunk(params.batch_head(last_row, sizes.value_heads - 1),
+  return products.is_lone_chunk(params.problem.batch_head(last_row, sizes.value_heads - 1),
                                 segment.first_chunk + segment.chunks - 1, sizes.tokens);
 }
 

@@ -17,7 +17,8 @@ struct Chunk {
   Index sequence_length = 0;
 
   /// Record `number`, or the next of this block's records that is needed. A block's records are a
-  /// grid's size apart, and a padding sequence needs none. With `lone`, only a lone record is needed.
+  /// grid's size apart, and a padding sequence needs none. With `lone`, only a lone record is
+  /// needed.
   template <bool lone>
   __device__ __forceinline__ static Chunk find(const ChunkedParams& params, unsigned number) {
     const GdnProblem& problem = params.problem;
@@ -30,8 +31,9 @@ struct Chunk {
       const Span span = params.segment.span(n);
       const Sequence sequence = problem.sequence(n);
       const Index done = (span.first_chunk + chunk - span.first_record) * params.plan.chunk;
-      const Index batch_head = params.batch_head(sequence.row, number % heads);
-      if (lone && !params.plan.products.is_lone_chunk(batch_head, done / chunk_rows, sequence.length)) {
+      const Index batch_head = params.problem.batch_head(sequence.row, number % heads);
+      if (lone &&
+          !params.plan.products.is_lone_chunk(batch_head, done / chunk_rows, sequence.length)) {
         continue;
       }
       const auto tokens =

@@ -176,7 +176,8 @@ class LowerProducts {
         const bool causal = a > b || own_.row >= own_.col;
         score = causal ? arith::mul_rn(scores_[a][b], decay) : 0.0F;
         // The solve reads L only below the diagonal, so it needs no mask.
-        shared_.l_transposed[own_.col + 8 * b][own_.row + 8 * a] = arith::mul_rn(arith::finish_product(l_[a][b]), decay);
+        shared_.l_transposed[own_.col + 8 * b][own_.row + 8 * a] =
+            arith::mul_rn(arith::finish_product(l_[a][b]), decay);
       }
     });
     __syncthreads();

@@ -47,7 +47,7 @@ class Scan {
     if constexpr (lone) {
       LoneThread<Own>(params_, first_col_).run(record, chunks, out_offset, sequence.length - done);
     } else {
-      const Index batch_head = params_.batch_head(sequence.row, head_);
+      const Index batch_head = params_.problem.batch_head(sequence.row, head_);
       StateThread<Own>(params_, params_.plan.products.last_update_term(batch_head))
           .run(record, chunks, first_col_);
     }
@@ -107,8 +107,8 @@ class Scan {
       if (carry_slot >= 0) {
         store_floats(carry + row * params_.record.value_cols + col, x);
       } else if (row < view.shape[2]) {  // never, if no final state is wanted
-        store_tile_as<float>(view, start + row * view.strides[2], 0, first_col_ + col, 1,
-                             params_.states_grouped, Tile<1, 4>{x});
+        store_tile(view, start + row * view.strides[2], 0, first_col_ + col, 1,
+                   params_.states_grouped, Tile<1, 4>{x});
       }
     });
   }
@@ -139,7 +139,8 @@ __global__ void __launch_bounds__(Own::threads, blocks_together<Own>)
   const Span span = params.segment.span(n);
   const bool first_segment = params.segment.first_chunk == 0;
   if (!problem.takes(sequence.length)) return;
-  if (params.plan.products.is_lone_head(params.batch_head(sequence.row, head)) != lone) return;
+  if (params.plan.products.is_lone_head(params.problem.batch_head(sequence.row, head)) != lone)
+    return;
   if (!has_slot(problem, n)) {
     if (first_segment) fill_missing_output(problem, n, head, first_col, cols);
   } else if (span.chunks > 0 || (sequence.length == 0 && first_segment)) {
@@ -190,7 +191,8 @@ void launch_scan(const Launcher& launcher, const ChunkedParams& params) {
   const GdnSizes& sizes = params.problem.sizes;
   const Index last_sequence = params.segment.first_sequence + params.segment.sequences - 1;
   const Index last_row = std::min(last_sequence, sizes.batch - 1);
-  if (params.plan.products.is_lone_head(params.batch_head(last_row, sizes.value_heads - 1))) {
+  if (params.plan.products.is_lone_head(
+          params.problem.batch_head(last_row, sizes.value_heads - 1))) {
     using Narrowest = Tiling<16, 2>;
     const Choice grid = choice_of<Narrowest>(params, 0);
     launcher.launch(scan_kernel<Narrowest, true>, grid.blocks, grid.threads, grid.shared_bytes,

@@ -64,7 +64,8 @@ class LoneThread {
       const int fragment = token % fragments;
       const int i = token / fragments;
       const auto q = [&](int k) {
-        return record[Record::wq_tile(k) + OperandTile::lower(fragment, k % OperandTile::terms) + i];
+        return record[Record::wq_tile(k) + OperandTile::lower(fragment, k % OperandTile::terms) +
+                      i];
       };
       const auto score = [&](int j) {
         return j <= token ? record[layout_.scores() + ScoreTile::offset(fragment, i, j)] : 0.0F;
@@ -72,7 +73,8 @@ class LoneThread {
       const float value = arith::add_rn(times_state(splits_.q_state, q, col),
                                         times_delta(splits_.scores_delta, score, col));
       if (first_col_ + col >= out.shape[3]) return;
-      arith::store(out, offset + token * out.strides[1] + (first_col_ + col) * out.strides[3], value);
+      arith::store(out, offset + token * out.strides[1] + (first_col_ + col) * out.strides[3],
+                   value);
     });
   }
 

@@ -24,6 +24,7 @@ class BackwardInputs(NamedTuple):
     initial_state: Array | None
     cu_seqlens: Array | None
     state_indices: Array | None
+    accepted_tokens: Array | None
     grad_out: Array | None
     grad_final_state: Array | None
 
@@ -97,6 +98,6 @@ def chunk_gated_delta_rule_backward(
     """
     offsets = indices(q, cu_seqlens, "cu_seqlens")
     inputs = BackwardInputs(
-        q, k, v, g, beta, initial_state, offsets, None, grad_out, grad_final_state
+        q, k, v, g, beta, initial_state, offsets, None, None, grad_out, grad_final_state
     )
     return _gradients(inputs, GdnOptions(use_qk_l2norm_in_kernel, scale, profile=profile))

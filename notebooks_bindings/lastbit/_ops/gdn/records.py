@@ -15,6 +15,7 @@ class GdnInputs(NamedTuple):
     initial_state: Array | None = None
     cu_seqlens: Array | None = None
     state_indices: Array | None = None
+    accepted_tokens: Array | None = None
 
 
 class GdnOptions(NamedTuple):
@@ -22,6 +23,9 @@ class GdnOptions(NamedTuple):
     scale: float | None = None
     chunk_size: int = 64
     profile: str = DEFAULT_PROFILE
+    state_layout: str = "kv"
+    state_dtype: str = "float32"
+    padding_slot: int = -1
 
 
 class GdnGradients(NamedTuple):

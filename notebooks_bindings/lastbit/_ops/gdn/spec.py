@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from lastbit._base import eager
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Array, is_tensor, to_cpu
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._ops.spec import (
     DTYPES,
@@ -23,11 +23,19 @@ from lastbit._ops.spec import (
 
 from . import call, cases, oracle
 
+_KIMI_NAMES = {
+    "torch_chunk_gated_delta_rule": "chunk_kimi_delta_attention",
+    "torch_recurrent_gated_delta_rule": "recurrent_kimi_delta_attention",
+}
+
 
 def _eager(name: str, q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any) -> Any:
     if (group := v.shape[2] // k.shape[2]) > 1:  # HF's layer expands the key heads for the rule
         q, k = (x.repeat_interleave(group, dim=2) for x in (q, k))
     options = {"initial_state": None, "output_final_state": False} | options
+    if g.ndim == 4:
+        kimi = peer("transformers.models.kimi_linear.modeling_kimi_linear", _KIMI_NAMES[name])
+        return eager.body_of(kimi)(q, k, v, g=g, beta=beta, **options)
     return eager.function(name)(q, k, v, g=g, beta=beta, **options)
 
 
@@ -95,6 +103,25 @@ def _recorded_prefill() -> Iterator[Recorded]:
     yield Recorded(tiny | {"heads": 151, "dtype": "float32"})
     for batch, heads in ((1, 60), (2, 30), (2, 64)):
         yield Recorded(tiny | {"batch": batch, "heads": heads, "key_size": 256, "dtype": "float32"})
+
+
+def _draw_channels(rng: Random, prefill: bool) -> Keywords:
+    """Eager's prefill holds 64 x K floats for each token and head, so these stay small."""
+    case = _draw(rng, prefill) | {"channel_gates": True}
+    if case["key_heads"] > 4:
+        case |= {"key_heads": 2, "heads": 2}
+    return case | {"tokens": min(case["tokens"], 200)}
+
+
+def _with_channel_gates(recorded: Iterator[Recorded]) -> list[Recorded]:
+    return [Recorded(each.case | {"channel_gates": True}) for each in recorded]
+
+
+def _prefill_on_cpu(q: Array, **inputs: Any) -> tuple[Array, ...]:
+    """A gate for each channel has no prefill kernel, so the twin answers on any device."""
+    on_cpu = {name: to_cpu(x) for name, x in inputs.items()}
+    results = call.chunk_gated_delta_rule(to_cpu(q), **on_cpu)
+    return tuple(x.to(q.device) for x in results) if is_tensor(q) else results
 
 
 def _fla(name: str, inputs: Keywords) -> Contenders:
@@ -182,7 +209,9 @@ _PREFILL = Mode(
     options={"output_final_state": True},
 )
 _DECODE_ROWS = [
-    *(Benchmark(f"decode, B{batch}, 32 heads", _step(batch)) for batch in (64, 256)),
+    *(Benchmark(f"decode, B{batch}, 32 heads", _step(batch)) for batch in (1, 8, 64, 256)),
+    Benchmark("recurrent, B1 T8192, 32 heads", _step(1) | {"tokens": 8192}),
+    Benchmark("recurrent, B8 T2048, 32 heads", _step(8) | {"tokens": 2048}),
     Benchmark("decode call, B1, 32 heads", _step(1), host_bound=True),
 ]
 _DECODE = Mode(
@@ -195,11 +224,37 @@ _DECODE = Mode(
     headline=lambda n: Headline("GDN decode", f"B{n // 128}, 32 heads of 128", _step(n // 128)),
     options={"output_final_state": True},
 )
+_CHANNEL_PREFILL = Mode(
+    ours=_prefill_on_cpu,
+    eager=eager_prefill,
+    draw=partial(_draw_channels, prefill=True),
+    recorded=_with_channel_gates(_recorded(70, 70)),
+    options={"output_final_state": True},
+    default_profile_only=True,
+)
+_CHANNEL_DECODE = Mode(
+    ours=call.recurrent_gated_delta_rule,
+    eager=eager_decode,
+    draw=partial(_draw_channels, prefill=False),
+    recorded=_with_channel_gates(_recorded(3, 20)),
+    benchmarks=[Benchmark("channel gates, decode, B64", _step(64) | {"channel_gates": True})],
+    peers=lambda inputs: {
+        "FLA": lambda: partial(peer("fla.ops.kda", "fused_recurrent_kda"), **inputs),
+        "copy": partial(copying, inputs["initial_state"]),
+    },
+    options={"output_final_state": True},
+    default_profile_only=True,
+)
 GDN = Spec(
     "gated_delta_rule",
     oracle.gated_delta_rule,
     cases.gated_delta_rule,
     (call.RULE, call.RULE_IN_PLACE),
-    {"prefill": _PREFILL, "decode": _DECODE},
+    {
+        "prefill": _PREFILL,
+        "decode": _DECODE,
+        "channel_prefill": _CHANNEL_PREFILL,
+        "channel_decode": _CHANNEL_DECODE,
+    },
     has_profiles=True,
 )
