@@ -8,6 +8,7 @@ accounts for the failures that share its trigger. Then the next failure is taken
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from lastbit.checker._contract import PRECISIONS
 from lastbit.checker._grading.examination import Examination
 from lastbit.checker._op import Inquiry, Label, Op
 from lastbit.checker._readings import Alternative, Open
@@ -300,9 +301,10 @@ class Diagnosis:
         if miss.flaw in _FLAWS and (not blames or miss.flaw != "shape"):
             return _FLAWS[miss.flaw]
         if not miss.flaw and miss.precision and not (by_value or self._held_to(outcome)):
+            met = {examination.miss(o).precision for o in examination.wrong} | {miss.precision}
+            loosest = max(met - {""}, key=PRECISIONS.index)
             text = (
-                f"The errors are those of the {miss.precision} class, which is looser than the "
-                "contract's"
+                f"The errors are those of the {loosest} class, which is looser than the contract's"
             )
             return Label("narrow arithmetic", "precision class", text)
         if miss.flaw == "bias":

@@ -74,7 +74,9 @@ class Grader:
             if miss.excess > slack:
                 excess, bound = miss.excess / slack, miss.bound * slack
                 return miss._replace(excess=excess, bound=bound, precision=met)
-        return misses[met]._replace(precision=met)
+        # A user's case that proves nothing shows no class either.
+        shown = misses[met].proved or trial.family != "user"
+        return misses[met]._replace(precision=met if shown else "")
 
     def _unless_biased(
         self, trial: Trial, miss: Miss, got: Array, wanted: Array, learn: bool

@@ -40,6 +40,14 @@ def size_level(
     return Level(f"{size[0]}x{size[1]}", text.format(*size), blame, features, crossed)
 
 
+def rotary_size(size: tuple[int, int], *features: str, crossed: bool = True) -> Level:
+    """A head size and a rotary width."""
+    text, blame = "at a head size of {}", Blame("indexing", "head size")
+    if size[0] != size[1]:
+        text, blame = "when a head of {} turns only {} lanes", Blame("convention", "rotary width")
+    return size_level(size, text, blame, *features, crossed=crossed)
+
+
 def strided(layout: str, text: str, feature: str = "strides") -> Level:
     return Level(layout, f"with {text}", STRIDES, (feature,), shows=_STRIDES_SHOW)
 

@@ -80,6 +80,7 @@ class TriInverse(Op):
         "torch": "torch's solve_triangular on Hopper, at n = 64",
         "substitution": "forward substitution by columns",
         "doubling": "block doubling",
+        "fla": "FLA's solve_tril on 4 warps, at n = 16, 32 or 64",
     }
     eager_recipes = ("torch",)
     forms = ("sign",)
@@ -169,6 +170,8 @@ class TriInverse(Op):
         return f"its condition number is {condition:.2g}" if condition > _ILL_CONDITIONED else ""
 
     def promises(self, trial: Trial, recipe: str) -> bool:
+        if recipe == "fla":
+            return trial.inputs["l"].shape[-1] in (16, 32, 64)
         return recipe != "torch" or not _core.tri_inverse(trial.inputs["l"], recipe, None)[1]
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:

@@ -144,16 +144,7 @@ def factors(op: Op) -> Iterator[Factor]:
 
 
 def _sizes(op: Op) -> Iterator[Level]:
-    def level(size: tuple[int, int], *features: str, crossed: bool = True) -> Level:
-        if size[0] == size[1]:
-            text, blame = "at a head size of {}", Blame("indexing", "head size")
-        else:
-            text, blame = (
-                "when a head of {} turns only {} lanes",
-                Blame("convention", "rotary width"),
-            )
-        return common.size_level(size, text, blame, *features, crossed=crossed)
-
+    level = common.rotary_size
     yield from map(level, op.contract.sizes or _SIZES)
     if not op.contract.sizes:
         yield from (level((n, n), "odd_sizes", crossed=n == 80) for n in (80, 2, 96, 256))
