@@ -79,7 +79,7 @@ Ball Ball::rounded_down() const {
 }
 
 Ball Ball::root() const {
-  const Ball first(sqrt(head_));
+  Ball first(sqrt(head_));
   if (head_ == 0) return first.widened(sqrt(radius_));
   if (!is_finite(first.head_)) return first;
   const Ball result = sum(first.head_, (*this - first * first).head_ / (2 * first.head_));
@@ -88,7 +88,7 @@ Ball Ball::root() const {
 }
 
 Ball Ball::image(const Wide<1024>& y, const Part& slope) const {
-  const Ball result = split(y);
+  Ball result = split(y);
   if (!is_finite(result.head_) || !is_finite(head_)) return result;
   // Boost's functions lose a few bits, and exp as many more as its argument has before the point.
   return result.widened(ldexp(abs(result.head_), -960) +

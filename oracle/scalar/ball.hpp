@@ -1,6 +1,8 @@
 // The oracles' last resort: a scalar that keeps a term however small it is beside the others.
 #pragma once
 
+#include <utility>
+
 #include "oracle/scalar/wide.hpp"
 
 namespace lastbit::oracle {
@@ -14,7 +16,7 @@ class Ball {
 
   // NOLINTNEXTLINE(misc-explicit-constructor): like the conversions between built-in floats
   Ball(double x = 0) : head_(x) {}
-  explicit Ball(const Part& x) : head_(x) {}
+  explicit Ball(Part x) : head_(std::move(x)) {}
 
   /// The number, rounded to 512 bits.
   [[nodiscard]] const Part& head() const { return head_; }
@@ -47,8 +49,8 @@ class Ball {
   friend bool isinf(const Ball& x) { return isinf(x.head_); }
 
  private:
-  Ball(const Part& head, const Part& tail, const Part& radius)
-      : head_(head), tail_(tail), radius_(radius) {}
+  Ball(Part head, Part tail, Part radius)
+      : head_(std::move(head)), tail_(std::move(tail)), radius_(std::move(radius)) {}
 
   /// Both are exact.
   static Ball sum(const Part& a, const Part& b);

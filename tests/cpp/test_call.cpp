@@ -27,8 +27,8 @@ void write_and_fail(const View& view, const Context& context,
 
 TEST_CASE("call: a failure puts back an output of any strides") {
   const Array before = Array::random(DType::bfloat16, {6, 300, 200}, {1});
-  const Array array = before;
-  View turned = array;  // every other lane, with the rows backwards and the axes swapped
+  const Array array = before;  // NOLINT(*-unnecessary-copy-*): written through its view
+  View turned = array;         // every other lane, with the rows backwards and the axes swapped
   turned.data = static_cast<std::uint16_t*>(turned.data) + std::ptrdiff_t{299} * 200;
   turned.shape = {100, 300, 6};
   turned.strides = {2, -200, 60000};
@@ -40,7 +40,7 @@ TEST_CASE("call: a failure puts back an output of any strides") {
 
 TEST_CASE("call: disposable outputs are put back only where they are updated in place") {
   const Array before = Array::random(DType::float32, {5, 7}, {1});
-  const Array array = before;
+  const Array array = before;  // NOLINT(*-unnecessary-copy-*): written through its view
   const Context context{.disposable_outputs = true};
   write_and_fail(array, context,
                  [&](Call& call) { check_same_bits(call.protect_update(array, array), before); });
