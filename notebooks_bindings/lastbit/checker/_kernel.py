@@ -175,8 +175,10 @@ class ThisProcess:
         except (Exception, SystemExit) as error:
             problem, text = "raises", one_line(error)
         # After a CUDA fault, every later call in the process fails too.
-        self._device_is_lost = bool(self._device and _why_unusable(self._device))
-        return Reply({}, "device fault" if self._device_is_lost else problem, text)
+        if fault := self._device and _why_unusable(self._device):
+            self._device_is_lost = True
+            return Reply({}, "device fault", fault)
+        return Reply({}, problem, text)
 
     def _known(self, returned: object) -> object:
         """Another library's arrays as the kind that the kernel takes, which the op can cut, join

@@ -49,7 +49,7 @@ class Norm(SimpleOp):
 
     def options(self) -> Iterator[Factor]:
         blame = Blame("flag", "eps keyword")
-        yield Choice("eps", (Level("usual"), Level("0.001", "with eps=0.001", blame, ("eps",))))
+        yield Choice("eps", (Level("usual"), Level("0.25", "with eps=0.25", blame, ("eps",))))
         blame = Blame("interface", "float32 weights")
         wide = Level("float32", "with FP32 weights", blame, ("float32_weights",))
         yield Choice("weights", (Level("same"), wide))
