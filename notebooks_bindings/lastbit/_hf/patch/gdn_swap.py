@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lastbit import _core, cases
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Tensor
 from lastbit._base.compare import compare
 from lastbit._base.eager import wrappers
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for
@@ -160,7 +160,7 @@ class GdnSwap(Swap):
         """By torch.func, which unlike autograd also works inside an operator."""
         used = [i for i, x in enumerate(upstream) if x is not None]
 
-        def results(arrays: dict[str, Array]) -> list[Array]:
+        def results(arrays: dict[str, Tensor]) -> list[Tensor]:
             both = self._eager(call._replace(**arrays))
             return [both[i] for i in used]
 
@@ -169,7 +169,7 @@ class GdnSwap(Swap):
         q, k, v, g, beta, state = map(found.get, ARRAYS)
         return q, k, v, g, beta, state
 
-    def _run(self, call: Call) -> tuple[Array, Array, str]:
+    def _run(self, call: Call) -> tuple[Tensor, Tensor, str]:
         """The two results, and the gap."""
         kernel = getattr(_core, _KERNELS[self.rule])
         out, state, gap = kernel(*self._arguments(call), call.output_final_state, False)
@@ -246,7 +246,7 @@ def seeded_call(
     return like._replace(output_final_state=True, **tensors)
 
 
-def _require_same(names: Sequence[str], ours: Sequence[Array], eager: Sequence[Array]) -> None:
+def _require_same(names: Sequence[str], ours: Sequence[Tensor], eager: Sequence[Tensor]) -> None:
     """On a CPU eager has other bits by design, so there the results only have to be close."""
     for name, actual, expected in zip(names, ours, eager, strict=True):
         if actual is None:

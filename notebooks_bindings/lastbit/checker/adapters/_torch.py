@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lastbit._base import eager
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Array, Tensor
 from lastbit._ops.gdn.spec import eager_decode, eager_prefill
 from lastbit._ops.inverse.spec import eager_inverse
 from lastbit._ops.rope.spec import eager_rope
@@ -52,7 +52,7 @@ def liger_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
 
 
 @declare("rope_tables", lacks=("mrope", "mrope_interleaved", "partial_width"))
-def hf_rope_tables(config: dict[str, Any], position_ids: Array, dtype: Any) -> Any:
+def hf_rope_tables(config: dict[str, Any], position_ids: Tensor, dtype: Any) -> Any:
     """Llama's rotary embedding, which has one position axis and turns the whole head."""
     from transformers.models.llama import LlamaConfig, modeling_llama
 
