@@ -61,9 +61,10 @@ class Gpu {
 using GdnFunction = Parity (*)(const GdnInputs&, const GdnOutputs&, const GdnOptions&,
                                const Context&);
 
-void check_gdn(GdnFunction rule, const GdnCase& c, const View& offsets = {}, Index chunk = 64) {
+void check_gdn(GdnFunction rule, const GdnCase& c, const View& offsets = {}, Index chunk = 64,
+               Profile profile = Profile::hf_5_17_hopper) {
   Gpu gpu;
-  const GdnOptions options{.l2norm = true, .chunk_size = chunk};
+  const GdnOptions options{.l2norm = true, .chunk_size = chunk, .profile = profile};
   const GdnOutputs outputs{gpu(c.out), gpu(c.final_state)};
   rule({gpu(c.q), gpu(c.k), gpu(c.v), gpu(c.g), gpu(c.beta), gpu(c.state), gpu(offsets)}, outputs,
        options, gpu.context(chunk == 64));
@@ -126,6 +127,19 @@ TEST_CASE("each form of the scan, as an H100 picks them by the number of heads")
   }
   // One read panel, and several records for each block of `prepare`.
   check_gdn(chunk_gated_delta_rule, {{1, 260, 1, 1, 108, 32, 32}});
+}
+
+TEST_CASE("the kernels with FLA's bits") {
+  constexpr Profile fla = Profile::fla_0_6_hopper;
+  for (const Index size : {64, 128}) {
+    CAPTURE(size);
+    for (const Index heads : {2, 68}) {  // two kernels, and the fused one
+      check_gdn(chunk_gated_delta_rule, {{1, 200, 1, 1, heads, size, size}}, {}, 64, fla);
+    }
+    check_gdn(recurrent_gated_delta_rule, {{2, 1, 2, 1, 2, size, size}}, {}, 64, fla);
+    check_gdn(gated_delta_rule, {{1, 72, 4, 1, 2, size, size}}, Array::indices({0, 1, 1, 70, 72}),
+              64, fla);
+  }
 }
 
 TEST_CASE("the RoPE kernel") {
