@@ -59,8 +59,9 @@ struct Operands {
 /// Step 4. Past FP32's range the result is infinite.
 inline float cut_to_float(double sum) {
   const auto nearest = static_cast<float>(sum);
-  const bool rounded_away = (std::fabs(nearest) > std::fabs(sum)) & (std::fabs(sum) < 0x1p128);
-  return add_rn(from_bits(bits_of(nearest) - (rounded_away ? 1 : 0)), 0);
+  const unsigned rounded_away = std::fabs(nearest) > std::fabs(sum) ? 1 : 0;
+  const unsigned in_range = std::fabs(sum) < 0x1p128 ? 1 : 0;
+  return add_rn(from_bits(bits_of(nearest) - (rounded_away & in_range)), 0);
 }
 
 /// One instruction, for one row: c[j] += the sum over k of a[k] b[k][j].

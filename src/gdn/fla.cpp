@@ -17,7 +17,7 @@ std::string_view fla_gap(Rule rule, const GdnInputs& in, const GdnOptions& optio
   if (sizes.key_size != sizes.value_size || (sizes.key_size != 64 && sizes.key_size != 128)) {
     return "FLA's bits are covered only at K = V = 64 and K = V = 128";
   }
-  if (in.g.ndim != 3) return "FLA's bits are not covered for a gate on each channel";
+  if (has_channel_gates(in)) return "FLA's bits are not covered for a gate on each channel";
   if (rule == Rule::recurrent) {
     if (in.initial_state.given() && in.initial_state.dtype != DType::float32) {
       return "FLA's recurrent rule sums a 16-bit initial state in another order";

@@ -71,7 +71,7 @@ struct DotProducts {
     b = draw(size * depth, in_range(kind.b), spread);
     // Drawing takes longer than multiplying, so a prime number of accumulators repeats.
     c = draw(4099, kind.c + in_range(kind.a) - kind.a + in_range(kind.b) - kind.b, kind.spread);
-    c.resize(size * size);
+    c.resize(static_cast<std::size_t>(size) * size);
     for (std::size_t i = 4099; i < c.size(); ++i) c[i] = c[i - 4099];
     for (int i = 0; kind.cancelling && i < size * depth; i += 2) {
       a[i + 1] = -a[i];

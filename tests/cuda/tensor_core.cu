@@ -51,7 +51,7 @@ class Hardware {
   Hardware() { cuda::check(cudaMalloc(&memory_, 3 * floats * sizeof(float)), "allocating"); }
   ~Hardware() { cudaFree(memory_); }
 
-  std::vector<float> results(const DotProducts& x) const {
+  [[nodiscard]] std::vector<float> results(const DotProducts& x) const {
     float* to = memory_;
     for (const auto* values : {&x.a, &x.b, &x.c}) {
       cuda::check(cudaMemcpy(to, values->data(), values->size() * sizeof(float), cudaMemcpyDefault),
@@ -114,8 +114,8 @@ int main(int argc, char** argv) try {
     for (int kind = 0; kind < std::ssize(dot_kinds); ++kind) {
       const lastbit::Index count = count_differences(format, kind);
       std::printf("%s, %s: %td of %td dot products differ\n",
-                  names_of(format)[static_cast<int>(format)].data(), dot_kinds[kind].name, count,
-                  batches * largest * largest);
+                  std::string(names_of(format)[static_cast<int>(format)]).c_str(),
+                  dot_kinds[kind].name, count, batches * largest * largest);
       std::fflush(stdout);
       wrong += count;
     }

@@ -26,7 +26,8 @@ void solve_tril(const View& l, const View& out, Index count, const Context& cont
       const Index to = out.flat_offset(m, out.ndim - 2);
       for (int i = 0; i < n; ++i) {
         float* row = solver->x[i].data();
-        std::fill(row + (i / Solver::block + 1) * Solver::block, row + Solver::size, 0.0F);
+        const int past_block = (i / Solver::block + 1) * Solver::block;
+        std::fill(row + past_block, row + Solver::size, 0.0F);
         store_row(out, to + i * out.strides[out.ndim - 2], out.strides[out.ndim - 1], n, row);
       }
     }

@@ -24,7 +24,7 @@ void chunked_gdn(const GdnProblem& problem, const arith::fla::Plan& plan, const 
   const GdnInputs& in = problem.in;
   const Index chunk_bytes =
       sizes.value_heads *
-      Index(sizes.key_size == tile_size ? sizeof(Record<1>) : sizeof(Record<2>));
+      static_cast<Index>(sizes.key_size == tile_size ? sizeof(Record<1>) : sizeof(Record<2>));
   const bool fused = is_fused(problem);
   const Cut cut = fused ? Cut{} : cut_work(problem, chunk, record_budget / chunk_bytes, tile_size);
   View carry = View::contiguous(

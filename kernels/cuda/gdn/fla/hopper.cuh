@@ -163,8 +163,9 @@ __device__ __forceinline__ void start_product(Accumulator& c, const Operand& a, 
 #pragma unroll
   for (int s = 0; s < 4; ++s) {
     const std::uint64_t descriptor = layout | ((shared_address(&b) & 0x3FFFF) / 16 + s * step);
-#define LASTBIT_SQUARE(x) \
-  "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3]), "+f"(x[4]), "+f"(x[5]), "+f"(x[6]), "+f"(x[7])
+#define LASTBIT_SQUARE(x)                                                             \
+  "+f"((x)[0]), "+f"((x)[1]), "+f"((x)[2]), "+f"((x)[3]), "+f"((x)[4]), "+f"((x)[5]), \
+      "+f"((x)[6]), "+f"((x)[7])
 #define LASTBIT_WGMMA(types)                                                                   \
   asm volatile(                                                                                \
       "{.reg .pred add; setp.ne.b32 add, %37, 0;\n"                                            \

@@ -28,8 +28,8 @@ struct RecurrentParams {
 };
 
 template <class T>
-__device__ __forceinline__ T& element(char* address) {
-  return *reinterpret_cast<T*>(address);
+__device__ __forceinline__ T& element(void* address) {
+  return *static_cast<T*>(address);
 }
 
 template <class T, int size, int chains>
