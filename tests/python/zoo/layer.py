@@ -43,7 +43,7 @@ def conv(slip=None, activation=F.silu):
         if state is not None:
             kept = F.pad(x, (taps, 0)) if slip == "short" else torch.cat([state, x], 1)
             state.copy_(kept[:, -state.shape[1] :])
-        return activation(y if bias is None else y + bias[:, None]).to(x.dtype)
+        return activation(y if bias is None or slip == "no bias" else y + bias[:, None]).to(x.dtype)
 
     def fn(x, weight, bias=None, state=None, cu_seqlens=None, state_indices=None):
         x = as_if_dense(x) if slip == "dense" else x
@@ -92,7 +92,8 @@ def norm_rope(slip=None, default=1e-6):
 
         def normed(*pair):
             factors = [w.float() + (slip != "plain") for w in weights]
-            results = [rms(x, eps) * w for x, w in zip(pair, factors, strict=True)]
+            norms = [through(rms(x, eps), x.dtype) if slip == "step" else rms(x, eps) for x in pair]
+            results = [x * w for x, w in zip(norms, factors, strict=True)]
             return results if slip == "wide" else [x.to(q.dtype) for x in results]
 
         if slip == "rope first":
@@ -180,7 +181,9 @@ SOUND = [
     of_rule("channel-gates", server(), supports="channel_gates"),
     of_rule("raw-channel-gates", raw(gates(), server()), supports="channel_gates", **RAW),
     of_rule("token-states", server(), supports="token_states"),
-    of_rule("narrow-pool", server(), supports="state_pool", conventions={"pool_dtype": "bfloat16"}),
+    of_rule(
+        "narrow-pool", server(), supports="state_pool", conventions={"state_dtype": "bfloat16"}
+    ),
     of_gates("plain", gates(), supports="float32_parameters"),
     of_gates("spelled-out", gates("spelled out")),
     of_gates("doubled", gates("doubled"), conventions={"beta_factor": 2}),
@@ -195,6 +198,7 @@ SOUND = [
         conventions={"activation": "sigmoid", "epsilon": 1e-5},
     ),
     of_norm_rope("rounded", norm_rope(), supports="partial_width"),
+    of_norm_rope("step", norm_rope("step"), supports="float32_weights"),
     of_norm_rope("wide", norm_rope("wide")),
     of_norm_rope("plain-weights", norm_rope("plain"), conventions={"weight": "plain"}),
     of_positions("eager", positions(), supports=("yarn", "mrope_interleaved", "partial_width")),
@@ -219,6 +223,7 @@ FAULTY = [
     of_gates("heads-wrap", gates("heads wrap"), "indexing: heads"),
     of_gates("doubled", gates("doubled"), "convention: beta factor"),
     of_conv("flipped", conv("flipped"), "formula: taps reversed"),
+    of_conv("no-bias", conv("no bias"), "formula: bias ignored"),
     of_conv("no-silu", conv(activation=lambda y: y), "convention: activation"),
     of_conv("no-history", conv("no history"), "carry: state ignored"),
     of_conv("short-call", conv("short"), "carry: short sequence"),

@@ -44,8 +44,9 @@ def compiled_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
 
 
 @needs("liger_kernel")
-@declare("rope", device="cuda", inplace=True)
+@declare("rope", device="cuda", inplace=True, lacks="strides")
 def liger_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
+    """It steps through the tables by their token stride, which for one token may be anything."""
     from liger_kernel.transformers.rope import liger_rotary_pos_emb
 
     return liger_rotary_pos_emb(q, k, cos, sin)

@@ -12,7 +12,7 @@ from ._shared import Pair, needs
     dtypes="bfloat16",
     sizes=(128, 64),
     max_tokens=1,
-    conventions={"gate": "raw"},
+    conventions={"gate": "raw", "epsilon": "root 1e-5"},
     supports="grouped_heads",
     inplace=True,
 )

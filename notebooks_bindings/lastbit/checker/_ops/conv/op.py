@@ -13,7 +13,7 @@ from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.conv.call import causal_conv1d, causal_conv1d_update
 from lastbit.checker._op import SHARED_FEATURES, Need, named
 from lastbit.checker._ops import simple
-from lastbit.checker._ops.simple import SimpleOp, widened
+from lastbit.checker._ops.simple import SimpleOp, is_float, widened
 from lastbit.checker._readings import Alternative, Open, Reading
 from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings
@@ -222,7 +222,8 @@ class CausalConv1d(SimpleOp):
 
     def model(self, trial: Trial, reading: Reading) -> Arrays:
         convolve = partial(oracle.causal_conv1d, progress=False)
-        return self._each_sequence(trial.inputs, reading, convolve, np.float64)
+        inputs = {n: widened(x) if is_float(x) else x for n, x in trial.inputs.items()}
+        return self._each_sequence(inputs, reading, convolve, np.float64)
 
     def truth(self, trial: Trial) -> Arrays:
         return self.model(trial, self.declared)

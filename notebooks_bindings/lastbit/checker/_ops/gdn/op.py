@@ -76,7 +76,7 @@ class GatedDeltaRule(Op):
         "head_mapping": "grouped_heads",
         "epsilon": "l2norm",
         "padding_slot": "state_pool",
-        "pool_dtype": "state_pool",
+        "state_dtype": "state_pool",
     }
     features: ClassVar[Mapping[str, Need]] = {
         "gradients": Need.OPTIONAL,
@@ -363,7 +363,7 @@ class GatedDeltaRule(Op):
             return dtype_name(trial.inputs[output.removeprefix(GRADIENT)].dtype)
         if output != "final_state":
             return trial.dtype
-        return str(self.declared["pool_dtype"]) if "state_indices" in trial.inputs else "float32"
+        return str(self.declared["state_dtype"]) if "state_indices" in trial.inputs else "float32"
 
     def _plan(self, trial: Trial, recipe: str) -> dict[str, str]:
         profile, rule = recipe.split("/")

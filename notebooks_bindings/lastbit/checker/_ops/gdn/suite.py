@@ -244,14 +244,14 @@ def allows(op: Op, s: Settings) -> bool:
         s["split"] != "no" and (packed or pooled or int(s["tokens"]) < 2),
         s["upstream"] == "state" and s["final-state"] == "unasked",
         s["backward"] == "yes" and (pooled or not _has_gradients(op, s)),
-        pooled and op.declared["pool_dtype"] == "float16" and s["values"] != "usual",
+        pooled and op.declared["state_dtype"] == "float16" and s["values"] != "usual",
         s["beta"] == "float32" and s["dtype"] == "float32",
         s["norms"] != "usual" and s["l2norm"] == "off",
         s["nan"] == "initial_state" and s["state"] == "none",
         s["gates"] == "absent" and (s["nan"] == "g" or s["zeros"] != "none"),
         s["state"] == "token-pool"
         and (packed or fed or int(s["tokens"]) > token_states.MAX_TOKENS),
-        pooled and fed and op.declared["pool_dtype"] != "float32",  # each call would round it
+        pooled and fed and op.declared["state_dtype"] != "float32",  # each call would round it
         op.declared["gate"] == "raw" and not _has_raw_form(op, s),
         # One hard value would hide the other.
         s["keys"] != "random" and s["beta"] not in ("usual", "high"),
@@ -271,7 +271,7 @@ def _has_raw_form(op: Op, s: Settings) -> bool:
 
 def _has_gradients(op: Op, s: Settings) -> bool:
     # The oracle's gradients are of the standard form, which only these conventions keep.
-    kept = {"scale", "state_layout", "l2norm", "padding_slot", "pool_dtype"}
+    kept = {"scale", "state_layout", "l2norm", "padding_slot", "state_dtype"}
     # Autograd through many a sound forward pass gives NaN under strong decay, so only a kernel that
     # claims gradients is held to them there.
     gates = (*_MILD_GATES, "sum-112") if op.requires("gradients") else _MILD_GATES
@@ -320,7 +320,7 @@ def build(op: Op, s: Settings) -> Arrays:
         case["initial_state"] = op.random(s, "state", state_shape, scale=_magnitude(s) / 4)
         if pooled:
             case["initial_state"] = case["initial_state"].astype(
-                numpy_dtype(op.declared["pool_dtype"])
+                numpy_dtype(op.declared["state_dtype"])
             )
     if lengths is not None:
         case["cu_seqlens"] = np.cumsum([0, *lengths]).astype(np.int32)

@@ -102,9 +102,15 @@ class NormRope(Norm):
     def truth(self, trial: Trial) -> Arrays:
         return self._through(oracle.norm_rope, trial, progress=False)
 
+    def promises(self, trial: Trial, recipe: str) -> bool:
+        """With wider weights, eager's `step` gives a wider result, which lastbit does not."""
+        weights = (trial.inputs[name].dtype.name for name in ("q_weight", "k_weight"))
+        return recipe == "wide" or set(weights) == {trial.dtype}
+
     def twin(self, trial: Trial, recipe: str) -> Arrays:
+        rounding = recipe if self.promises(trial, recipe) else "wide"
         with parity_unwarned():
-            return self._through(norm_rope, trial, rounding=recipe)
+            return self._through(norm_rope, trial, rounding=rounding)
 
     def sound(self, trial: Trial) -> list[Baseline]:
         return [partial(self.twin, trial, recipe) for recipe in ("step", "wide")]
