@@ -14,11 +14,12 @@ namespace {
 Parity invert_as_fla(Call& call, const View& l, const View& out, const Context& context) {
   const Index count = check_inverse(l, out, arith::fla::SolveTril::size, Floats::up_to_32);
   if (count == 0) return {};
-  if (l.device != cpu_device) {
-    fail("method: got fla, which has no GPU kernel, wanted arrays on the CPU for it");
-  }
   call.protect(out);
-  cpu::solve_tril(l, out, count, context);
+  if (l.device == cpu_device) {
+    cpu::solve_tril(l, out, count, context);
+  } else {
+    on_gpu([&](auto) { cuda::solve_tril(l, out, count, context); });
+  }
   const Index n = l.shape[l.ndim - 1];
   return {n == 16 || n == 32 || n == 64 ? "" : "FLA's solve_tril takes only n = 16, 32 and 64"};
 }

@@ -12,4 +12,7 @@ void invert_by_substitution(const View& l, const View& out, Index count, arith::
 
 void invert_by_doubling(const View& l, const View& out, Index count, const Context& context);
 
+/// FLA's inverse, for n up to 64.
+void solve_tril(const View& l, const View& out, Index count, const Context& context);
+
 }  // namespace lastbit::cuda
