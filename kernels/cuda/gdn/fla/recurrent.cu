@@ -1,10 +1,7 @@
 // FLA's recurrent rule, whose result kernels/cpu/gdn/fla/recurrent.cpp defines. A warp keeps 16
 // columns of the state in registers and needs no other warp. A thread holds the rows of one chain,
 // so a column's sum is that chain and a butterfly.
-#include "kernels/cuda/common/compact.cuh"
-#include "kernels/cuda/common/warp.cuh"
-#include "kernels/cuda/gdn/fla/fla.hpp"
-#include "kernels/cuda/gdn/sequences.cuh"
+#include "kernels/cuda/gdn/fla/chunked.cuh"
 
 namespace lastbit::cuda::fla {
 namespace {
@@ -14,16 +11,19 @@ using arith::mul_rn;
 
 constexpr int warp_cols = 16;
 constexpr int block_warps = 2;
+constexpr int block_cols = block_warps * warp_cols;
 
-struct RecurrentParams {
-  Index tokens;
+struct StepParams {
   Divisor heads;
   Divisor heads_per_key;
   float scale;
   bool l2norm;
   bool states_grouped;  ///< whether a thread's columns of a state move at once
-  bool indexed;         ///< whether there are offsets or slots to look up in `problem`
   CompactView initial_state, q, k, v, g, beta, out, final_state;
+};
+
+struct SequenceParams {
+  StepParams step;
   GdnProblem problem;
 };
 
@@ -32,15 +32,25 @@ __device__ __forceinline__ T& element(void* address) {
   return *static_cast<T*>(address);
 }
 
-template <class T, int size, int chains>
+/// A `plain` call is the usual decode step, which is so short that every instruction shows in its
+/// time: one token, both states, no offsets or slots, and rows that move in groups.
+template <class T, int size, int chains, bool plain>
 class RecurrentWarp {
  public:
   static constexpr int rows = size / chains;
   /// q or k, by chains. The padding spreads them over the banks.
   using Weights = std::array<Floats<rows + 4>, chains>;
 
-  __device__ RecurrentWarp(const RecurrentParams& params, unsigned head, int first_col)
+  __device__ RecurrentWarp(const StepParams& params, unsigned head, int first_col)
       : params_(params), head_(head), col_(first_col + lane_ % threads_across * cols) {}
+
+  __device__ __forceinline__ void run_step(unsigned n, Weights& q, Weights& k) {
+    const Token token = load(n, 0);
+    load_state(n);
+    update(token, q, k);
+    store_state(n);
+    store_output(n, 0, q);
+  }
 
   __device__ __forceinline__ void run(const Sequence& sequence, Index slot, Weights& q,
                                       Weights& k) {
@@ -53,14 +63,8 @@ class RecurrentWarp {
       const Token token = next;
       if (t + 1 < end) next = load(sequence.row, t + 1);
       __syncwarp();
-      share(token.k, 1, k);
-      share(token.q, params_.scale, q);
-      __syncwarp();
-      const Floats<cols> out = step(token, q, k);
-      if (chain_ != 0) continue;
-      unrolled<cols>([&](int j) {
-        element<T>(params_.out.at(sequence.row, t, head_, col_ + j)) = arith::narrow<T>(out[j]);
-      });
+      update(token, q, k);
+      store_output(sequence.row, t, q);
     }
     store_state(slot);
   }
@@ -70,22 +74,32 @@ class RecurrentWarp {
   static constexpr int cols = warp_cols / threads_across;
   static constexpr int run_length = size / warp_size;
 
+  template <int count>
+  struct alignas(sizeof(T) * count) Run : std::array<T, count> {};
+
   struct Token {
-    std::array<T, run_length> q;
-    std::array<T, run_length> k;
-    std::array<T, cols> v;
+    Run<run_length> q;
+    Run<run_length> k;
+    Run<cols> v;
     std::uint32_t g;  // as stored: nothing waits for a load until its token is due
     std::uint32_t beta;
   };
 
+  template <int count>
+  __device__ __forceinline__ static Run<count> load_run(const CompactView& view, unsigned row,
+                                                        Index t, unsigned head, unsigned first) {
+    if constexpr (plain) return element<Run<count>>(view.at(row, t, head) + first * sizeof(T));
+    Run<count> x;
+    unrolled<count>([&](int i) { x[i] = element<T>(view.at(row, t, head, first + i)); });
+    return x;
+  }
+
   [[nodiscard]] __device__ __forceinline__ Token load(unsigned row, Index t) const {
     const unsigned key_head = params_.heads_per_key.quotient(head_);
     Token token;
-    unrolled<run_length>([&](int i) {
-      token.k[i] = element<T>(params_.k.at(row, t, key_head, lane_ * run_length + i));
-      token.q[i] = element<T>(params_.q.at(row, t, key_head, lane_ * run_length + i));
-    });
-    unrolled<cols>([&](int j) { token.v[j] = element<T>(params_.v.at(row, t, head_, col_ + j)); });
+    token.k = load_run<run_length>(params_.k, row, t, key_head, lane_ * run_length);
+    token.q = load_run<run_length>(params_.q, row, t, key_head, lane_ * run_length);
+    token.v = load_run<cols>(params_.v, row, t, head_, col_);
     token.g = params_.g.load_bits(params_.g.at(row, t, head_));
     token.beta = params_.beta.load_bits(params_.beta.at(row, t, head_));
     return token;
@@ -122,8 +136,10 @@ class RecurrentWarp {
     return sums;
   }
 
-  __device__ __forceinline__ Floats<cols> step(const Token& token, const Weights& q,
-                                               const Weights& k) {
+  __device__ __forceinline__ void update(const Token& token, Weights& q, Weights& k) {
+    share(token.k, 1, k);
+    share(token.q, params_.scale, q);
+    __syncwarp();
     const float decay = arith::fla::token_decay(widen_bits(params_.g.dtype, token.g));
     const float beta = widen_bits(params_.beta.dtype, token.beta);
     for_state([&](int i, int j) { state_[i][j] = mul_rn(state_[i][j], decay); });
@@ -132,7 +148,16 @@ class RecurrentWarp {
     unrolled<cols>(
         [&](int j) { delta[j] = mul_rn(arith::sub_rn(arith::widen(token.v[j]), delta[j]), beta); });
     for_state([&](int i, int j) { state_[i][j] = arith::fma_rn(key[i], delta[j], state_[i][j]); });
-    return read(own_weights(q));
+  }
+
+  __device__ __forceinline__ void store_output(unsigned row, Index t, const Weights& q) const {
+    const Floats<cols> out = read(own_weights(q));
+    if (chain_ != 0) return;
+    if constexpr (plain)
+      return store_floats(&element<T>(params_.out.at(row, t, head_)) + col_, out);
+    unrolled<cols>([&](int j) {
+      element<T>(params_.out.at(row, t, head_, col_ + j)) = arith::narrow<T>(out[j]);
+    });
   }
 
   template <class Visit>
@@ -143,10 +168,10 @@ class RecurrentWarp {
 
   __device__ __forceinline__ void load_state(Index slot) {
     const CompactView& view = params_.initial_state;
-    if (view.data == nullptr) return;
+    if (!plain && view.data == nullptr) return;
     char* first = view.at(slot, head_, chain_, col_);
     const Index step = chains * view.strides[2];
-    if (params_.states_grouped) {
+    if (plain || params_.states_grouped) {
 #pragma unroll
       for (int i = 0; i < rows; ++i)
         state_[i] = load_floats<cols>(&element<float>(first + i * step));
@@ -160,10 +185,10 @@ class RecurrentWarp {
 
   __device__ __forceinline__ void store_state(Index slot) const {
     const CompactView& view = params_.final_state;
-    if (view.data == nullptr) return;
+    if (!plain && view.data == nullptr) return;
     char* first = view.at(slot, head_, chain_, col_);
     const Index step = chains * view.strides[2];
-    if (params_.states_grouped) {
+    if (plain || params_.states_grouped) {
 #pragma unroll
       for (int i = 0; i < rows; ++i) store_floats(&element<float>(first + i * step), state_[i]);
     } else {
@@ -173,7 +198,7 @@ class RecurrentWarp {
     }
   }
 
-  const RecurrentParams& params_;
+  const StepParams& params_;
   int lane_ = lane_index();
   int chain_ = lane_ / threads_across;
   unsigned head_;
@@ -181,35 +206,51 @@ class RecurrentWarp {
   Tile<rows, cols> state_{};
 };
 
-template <class T, int size, int chains>
-__global__ void __launch_bounds__(block_warps* warp_size, chains == 8 ? 8 : 4)
-    recurrent_kernel(const __grid_constant__ RecurrentParams params) {
-  using Warp = RecurrentWarp<T, size, chains>;
-  constexpr int block_cols = block_warps * warp_cols;
-  constexpr unsigned blocks_across = size / block_cols;
-  alignas(16) __shared__ std::array<std::array<typename Warp::Weights, 2>, block_warps> weights;
+/// Which columns of which head a block takes.
+template <int size>
+struct BlockPlace {
+  static constexpr unsigned blocks_across = size / block_cols;
+  unsigned n;
+  unsigned head;
+  int first_col = static_cast<int>(blockIdx.x % blocks_across * block_cols);
 
-  const auto first_col = static_cast<int>(blockIdx.x % blocks_across * block_cols);
-  const unsigned head = params.heads.remainder(blockIdx.x / blocks_across);
-  const unsigned n = params.heads.quotient(blockIdx.x / blocks_across);
-  Sequence sequence{n, 0, params.tokens};
-  Index slot = n;
-  if (params.indexed) {
-    const GdnProblem& problem = params.problem;
-    sequence = problem.sequence(n);
-    slot = problem.slot(n);
-    if (!problem.takes(sequence.length)) return;
-    if (!has_slot(problem, n)) return fill_missing_output(problem, n, head, first_col, block_cols);
-  }
+  __device__ explicit BlockPlace(const Divisor& heads)
+      : n(heads.quotient(blockIdx.x / blocks_across)),
+        head(heads.remainder(blockIdx.x / blocks_across)) {}
+};
+
+template <class T, int size>
+__global__ void __launch_bounds__(block_warps* warp_size, 16 / block_warps)
+    step_kernel(const __grid_constant__ StepParams params) {
+  using Warp = RecurrentWarp<T, size, 8, true>;
+  alignas(16) __shared__ std::array<typename Warp::Weights, block_warps> q, k;
+  const BlockPlace<size> place(params.heads);
   const int warp = warp_index();
-  Warp(params, head, first_col + warp * warp_cols)
-      .run(sequence, slot, weights[warp][0], weights[warp][1]);
+  Warp(params, place.head, place.first_col + warp * warp_cols).run_step(place.n, q[warp], k[warp]);
 }
 
-template <class T>
-auto kernel_for(Index size, int chains) {
-  if (size == 64) return chains == 8 ? recurrent_kernel<T, 64, 8> : recurrent_kernel<T, 64, 2>;
-  return chains == 8 ? recurrent_kernel<T, 128, 8> : recurrent_kernel<T, 128, 2>;
+template <class T, int size, int chains>
+__global__ void __launch_bounds__(block_warps* warp_size, (chains == 8 ? 16 : 8) / block_warps)
+    sequence_kernel(const __grid_constant__ SequenceParams params) {
+  using Warp = RecurrentWarp<T, size, chains, false>;
+  alignas(16) __shared__ std::array<typename Warp::Weights, block_warps> q, k;
+  const GdnProblem& problem = params.problem;
+  const auto [n, head, first_col] = BlockPlace<size>(params.step.heads);
+  const Sequence sequence = problem.sequence(n);
+  if (!problem.takes(sequence.length)) return;
+  if (!has_slot(problem, n)) return fill_missing_output(problem, n, head, first_col, block_cols);
+  const int warp = warp_index();
+  Warp(params.step, head, first_col + warp * warp_cols)
+      .run(sequence, problem.slot(n), q[warp], k[warp]);
+}
+
+bool is_plain(const GdnProblem& problem) {
+  const GdnInputs& in = problem.in;
+  const GdnOutputs& out = problem.out;
+  const std::array views{&in.q, &in.k, &in.v, &in.initial_state, &out.out, &out.final_state};
+  return problem.sizes.tokens == 1 && !in.cu_seqlens.given() && !in.state_indices.given() &&
+         std::ranges::all_of(views,
+                             [](const View* x) { return x->given() && moves_in_groups(*x, 4); });
 }
 
 }  // namespace
@@ -220,14 +261,12 @@ void recurrent_gdn(const GdnProblem& problem, const arith::fla::Plan& plan,
   if (sizes.value_heads == 0) return;
   const GdnInputs& in = problem.in;
   const GdnOutputs& out = problem.out;
-  RecurrentParams params{
-      .tokens = sizes.tokens,
+  const StepParams step{
       .heads = Divisor(sizes.value_heads),
       .heads_per_key = Divisor(sizes.value_heads / sizes.key_heads),
       .scale = plan.scale,
       .l2norm = problem.l2norm,
       .states_grouped = moves_in_groups(in.initial_state, 4) && moves_in_groups(out.final_state, 4),
-      .indexed = in.cu_seqlens.given() || in.state_indices.given(),
       .initial_state = CompactView::of(in.initial_state),
       .q = CompactView::of(in.q),
       .k = CompactView::of(in.k),
@@ -235,17 +274,20 @@ void recurrent_gdn(const GdnProblem& problem, const arith::fla::Plan& plan,
       .g = CompactView::of(in.g),
       .beta = CompactView::of(in.beta),
       .out = CompactView::of(out.out),
-      .final_state = CompactView::of(out.final_state),
-      .problem = problem};
+      .final_state = CompactView::of(out.final_state)};
   Launcher launcher(in.q.device, context);
-  if (const std::size_t bytes = packing_bytes(problem); bytes > 0) {
-    check_packing(launcher, params.problem, arith::fla::chunk, launcher.scratch(bytes));
-  }
-  auto* kernel = in.q.dtype == DType::float16
-                     ? kernel_for<arith::Float16>(sizes.key_size, plan.chains)
-                     : kernel_for<arith::BFloat16>(sizes.key_size, plan.chains);
-  const Index warps = sizes.sequences * sizes.value_heads * sizes.value_size / warp_cols;
-  launcher.launch(kernel, warps / block_warps, block_warps * warp_size, 0, params);
+  const Index blocks = sizes.sequences * sizes.value_heads * sizes.value_size / block_cols;
+  with_shape(problem, [&]<class T>(T, auto tiles) {
+    constexpr int size = tiles * tile_size;
+    constexpr int threads = block_warps * warp_size;
+    if (is_plain(problem)) return launcher.launch(step_kernel<T, size>, blocks, threads, 0, step);
+    SequenceParams params{step, problem};
+    if (const std::size_t bytes = packing_bytes(problem); bytes > 0) {
+      check_packing(launcher, params.problem, chunk, launcher.scratch(bytes));
+    }
+    launcher.launch(plan.chains == 8 ? sequence_kernel<T, size, 8> : sequence_kernel<T, size, 2>,
+                    blocks, threads, 0, params);
+  });
 }
 
 }  // namespace lastbit::cuda::fla
