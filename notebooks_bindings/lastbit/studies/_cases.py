@@ -153,7 +153,8 @@ def places(inputs: Inputs) -> list[Row]:
         units = keys / np.maximum(np.linalg.norm(keys, axis=-1, keepdims=True), 1e-30)
         own_products = np.square(units).sum((0, 2))
         similarities = (np.square(units.sum(0)).sum(-1) - own_products) / (count * (count - 1))
-    decays = -inputs["g"][0].astype(np.float64).mean(0)
+    gates = inputs["g"][0].astype(np.float64)
+    decays = -gates.reshape(count, gates.shape[1], -1).mean((0, 2))  # over channels too
     similarities = np.repeat(similarities, len(decays) // len(similarities))
     return [
         {"head": head, "similarity": float(similarity), "decay": float(decay)}

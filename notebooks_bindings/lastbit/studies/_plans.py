@@ -121,7 +121,9 @@ def sequences(inputs: Inputs) -> Iterator[tuple[int, Inputs]]:
     """Each packed sequence that has tokens, with its number; or else the whole batch, as 0."""
     rows = inputs["q"].shape[:2]
     for name, axes in _AXES.items():
-        if len(shape := inputs[name].shape) != axes or shape[:2] != rows:
+        shape = inputs[name].shape
+        per_channel = name == "g" and len(shape) == 4
+        if (len(shape) != axes and not per_channel) or shape[:2] != rows:
             raise ValueError(
                 f"case[{name!r}]: got shape {list(shape)}, wanted {axes} axes that start as q's"
             )

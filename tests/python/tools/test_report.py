@@ -241,6 +241,15 @@ def test_the_answer_names_the_layer_head_and_tokens_of_a_late_failure(quick):
     assert "a sample" not in found["your_inverse"]["finding"]
 
 
+def test_a_case_with_channel_gates_has_no_section_on_the_inverse(quick):
+    cases.save("case", "gated_delta_rule", cases.gated_delta_rule(tokens=3, channel_gates=True))
+    assert quick("--out out --cases case --no-survey") == 0
+    assert list(json.loads(Path("out/report.json").read_text())["sections"]) == [
+        "answer",
+        "your_gdn",
+    ]
+
+
 def test_without_a_folder_it_prints_the_headline_alone(quick, capsys):
     assert quick("") == 0
     assert capsys.readouterr().out == headline.format_table([ROW]) + "\n"

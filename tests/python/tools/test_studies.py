@@ -190,6 +190,13 @@ def test_gradients_are_as_accurate_as_their_dtype_allows():
     assert errors == pytest.approx(dict.fromkeys(("q", "k", "v", "beta"), 1.7e-3), rel=0.2)
 
 
+def test_a_case_with_a_gate_for_each_channel_is_judged_too():
+    case = cases.gated_delta_rule(**SMALL, channel_gates=True)
+    study = studies.gdn_cases([case], {"chunk_size": 32})
+    assert one(study, "answers")["safe"]
+    assert one(study, "heads", head=1)["decay"] == pytest.approx(0.02, rel=0.1)
+
+
 def test_flas_profile_is_a_plan_inside_its_envelope_only():
     plan, case = {"profile": "fla-0.6-hopper"}, cases.gated_delta_rule(tokens=70, key_size=64)
     out, _ = lb.chunk_gated_delta_rule(**case, **plan)

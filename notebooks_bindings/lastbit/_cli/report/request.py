@@ -28,7 +28,7 @@ class Request:
     plans: list[Plan]
     kernels: dict[str, Callable[..., object]]
     cases: dict[str, list[Path]]
-    """By op."""
+    """By the op that they serve: a GDN case also holds matrices to invert."""
     skipped: dict[Path, str]
     """Files that no study can take, and why."""
 
@@ -68,6 +68,8 @@ def read(arguments: argparse.Namespace) -> Request:
         with naming(path):
             try_out(case.op, inputs_of(case.op, case), kernels.get(case.op))
         by_op[case.op].append(path)
+        if case.op == "gated_delta_rule" and case.inputs["g"].ndim == 3:  # else it has no stages
+            by_op["tri_inverse"].append(path)
     if arguments.no_survey and not (plans or kernels or any(by_op.values())):
         raise ValueError("--no-survey: got it alone, wanted a usable case, a --plan or a --kernel")
     return Request(

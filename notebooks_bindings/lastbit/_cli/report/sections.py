@@ -63,9 +63,7 @@ def _generated(op: str, asked: Request) -> list[cases.Case]:
 def yours(asked: Request) -> dict[str, Section]:
     """The sections on the user's cases, plans and kernels."""
     rope, rule, inverse = map(asked.kernels.get, OPS)
-    rope_cases, rule_cases = (asked.cases[op] or _generated(op, asked) for op in OPS[:2])
-    matrices = asked.cases["gated_delta_rule"] + asked.cases["tri_inverse"]
-    inverse_cases = matrices or _generated("tri_inverse", asked)
+    rope_cases, rule_cases, inverse_cases = (asked.cases[x] or _generated(x, asked) for x in OPS)
     found: dict[str, Section] = {}
     if rule_cases:
         found["your_gdn"] = lambda _: public.gdn_cases(rule_cases, *asked.plans, kernel=rule)

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from lastbit._base import eager
-from lastbit._base.arrays import Array, is_tensor, to_cpu
+from lastbit._base.arrays import Array, Tensor, on_device_of, to_cpu
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._ops.spec import (
     DTYPES,
@@ -29,7 +29,9 @@ _KIMI_NAMES = {
 }
 
 
-def _eager(name: str, q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any) -> Any:
+def _eager(
+    name: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> Any:
     if (group := v.shape[2] // k.shape[2]) > 1:  # HF's layer expands the key heads for the rule
         q, k = (x.repeat_interleave(group, dim=2) for x in (q, k))
     options = {"initial_state": None, "output_final_state": False} | options
@@ -119,9 +121,9 @@ def _with_channel_gates(recorded: Iterator[Recorded]) -> list[Recorded]:
 
 def _prefill_on_cpu(q: Array, **inputs: Any) -> tuple[Array, ...]:
     """A gate for each channel has no prefill kernel, so the twin answers on any device."""
-    on_cpu = {name: to_cpu(x) for name, x in inputs.items()}
+    on_cpu: Keywords = {name: to_cpu(x) for name, x in inputs.items()}
     results = call.chunk_gated_delta_rule(to_cpu(q), **on_cpu)
-    return tuple(x.to(q.device) for x in results) if is_tensor(q) else results
+    return tuple(on_device_of(q, x) for x in results)
 
 
 def _fla(name: str, inputs: Keywords) -> Contenders:
@@ -133,7 +135,7 @@ def _decode_peers(inputs: Keywords) -> Contenders:
     return _fla("fused_recurrent_gated_delta_rule", inputs) | {"copy": copy}
 
 
-def _token_loop(q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, Array]:
+def _token_loop(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     """The reference that people write for themselves: the definition, in torch, in FP64."""
     einsum = peer("torch", "einsum")
     q, k, v, g, beta = (x.double().transpose(0, 1) for x in (q, k, v, g, beta))
