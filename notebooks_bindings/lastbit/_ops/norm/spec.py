@@ -105,7 +105,7 @@ def _gated_peers(inputs: Keywords) -> Contenders:
     x, gate = inputs["x"], inputs["gate"]
 
     def fla() -> Callable[[], Any]:
-        norm = peer("fla.modules.fused_norm_gate", "rms_norm_gated")
+        norm = peer("fla.modules.norm.fused_norm_gate", "rms_norm_gated")
         return partial(norm, x, gate, inputs["weight"], None, "silu", eps=1e-6)
 
     # A copy reads and writes each byte, so the three arrays' worth is one and a half.
