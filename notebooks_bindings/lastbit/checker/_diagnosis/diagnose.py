@@ -215,7 +215,11 @@ class Diagnosis:
     ) -> Fault:
         """With a trigger, the deviation holds only there."""
         witness, blame = explanation.witness, Blame(alternative.kind, alternative.name)
-        miss = self.examination.miss(witness)
+        after = self.examination.under(witness, explanation.reading)
+        misses = self.examination.misses(witness)
+        miss = worst(
+            {n: x for n, x in misses.items() if n in after and after[n].excess <= 1} or misses
+        )
         seen = f"On {witness.trial.name}, {miss}, and is right if read so"
         if blame.kind == "narrow arithmetic" and miss.error > _SLIGHT and _is_hard(witness):
             blame = VALUE_RANGE  # the narrow format's range is lost, and not only its precision
@@ -311,7 +315,8 @@ class Diagnosis:
             return Label(
                 "formula", "bias", "Its errors do not average out, as those of rounding do"
             )
-        if not miss.flaw and (label := symptoms.sees_the_future(examination, outcome)):
+        by_call = bool(blames) and blames[0].rank <= OPTION
+        if not (miss.flaw or by_call) and (label := symptoms.sees_the_future(examination, outcome)):
             return label
         return Label(*blame, "No known fault accounts for this" if blame is _UNEXPLAINED else "")
 

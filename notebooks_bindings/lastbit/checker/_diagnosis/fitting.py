@@ -22,7 +22,7 @@ from lastbit.checker._trial import GRADIENT, Arrays, Outcome
 from .trigger import Trigger
 
 _CLEARLY = 2.0
-_WORK = 70_000_000
+_WORK = 90_000_000
 """The elements that the models of one search may go through."""
 _FLOAT32_NOISE = 1e-5
 _NOTHING = np.empty(0)

@@ -92,7 +92,7 @@ class Bisection:
             unusual = [n for n, usual in self.space.usual.items() if self.settings[n] != usual]
             for name in sorted(unusual, key=self._cost_without):
                 # A case that must be large stays small on its other axes, which are surveyed later.
-                dearer = self._cost_without(name) > max(2 * SMALL, self.space.cost(self.settings))
+                dearer = self._cost_without(name) > max(4 * SMALL, self.space.cost(self.settings))
                 if not (dearer and name in self.space.sizes):
                     self._cured_by[name] = self._cures({name: self.space.usual[name]})
         return self.settings

@@ -108,7 +108,7 @@ class Space:
         words = [f"{n}-{x}" for n, x in self.departures(settings).items() if n != "dtype"]
         if words == [f"{DRAW}-1"]:
             return "calm"
-        if len(words) > _LONGEST_NAME:
+        if len(words) > _LONGEST_NAME and settings.get(DRAW):
             return f"crossed-{zlib.crc32(' '.join(words).encode()):08x}"
         return "-".join(words) or "plain"
 

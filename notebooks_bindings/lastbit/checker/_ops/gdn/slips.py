@@ -102,7 +102,7 @@ def alternatives(outcome: Outcome) -> Iterator[Alternative | Fit]:
     if has_channel_gates(inputs):
         yield from (Alternative(*slip) for slip in _CHANNEL_SLIPS)
     else:
-        yield from stage_slips.alternatives(inputs["v"].shape[1])
+        yield from stage_slips.alternatives()
     yield factor_fit("scale_factor", "scale", "The scale on q is")
     yield Fit(_fixed_scale, (inputs["k"].shape[-1] ** -0.5,))
     yield factor_fit("gate_factor", "gate factor", "g is")

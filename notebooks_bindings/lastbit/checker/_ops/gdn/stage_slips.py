@@ -39,13 +39,11 @@ class Slip(NamedTuple):
     chunk_size: int
 
 
-def alternatives(tokens: int) -> Iterator[Alternative]:
-    """A case within one chunk cannot tell the chunk's size, so it gets the usual one alone."""
+def alternatives() -> Iterator[Alternative]:
     for size in (64, 32, 16, 128):
-        if size == 64 or tokens > min(size, 64):
-            for slip, (kind, name, text) in _SLIPS.items():
-                text = f"In chunks of {size}, {text}"
-                yield Alternative("stage", Slip(slip, size), kind, name, text)
+        for slip, (kind, name, text) in _SLIPS.items():
+            text = f"In chunks of {size}, {text}"
+            yield Alternative("stage", Slip(slip, size), kind, name, text)
 
 
 def sequence(stage: Slip, state: Array, *arrays: Array) -> Array:
