@@ -22,6 +22,7 @@ from lastbit._ops.tables.hf_config import ConfigLike
 from ._contract import PRECISIONS, Contract
 from ._readings import Alternative, Fit, Open, Reading
 from ._reference import Baseline, Miss, Reference
+from ._suite.common import MIXED_LAYOUTS
 from ._suite.factors import DRAW, Blame, Choice, Factor, Setting, Settings
 from ._suite.space import Space
 from ._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
@@ -315,6 +316,9 @@ class Op(ABC):
 
     def layout_of(self, trial: Trial, name: str) -> str:
         """How one input lies in memory."""
+        if trial.layout in MIXED_LAYOUTS:
+            cycle = MIXED_LAYOUTS[trial.layout]
+            return cycle[list(trial.inputs).index(name) % len(cycle)]
         dense = trial.layout == "broadcast" and not name.startswith(UPSTREAM)
         return "dense" if dense else trial.layout
 

@@ -139,6 +139,21 @@ def test_an_epsilon_is_fitted():
     assert (only_finding(verdict).name, verdict.conventions["epsilon"]) == ("epsilon", "sum 3e-7")
 
 
+def test_a_fault_without_a_name_is_described():
+    def times_norm(q, k, cos, sin):
+        q_out, k_out = lb.rope(q, k, cos, sin)
+        return q_out * np.square(q).mean(-1, keepdims=True).clip(1e-3, 1e3), k_out
+
+    def cross_wired(q, k, cos, sin):
+        q_out, k_out = lb.rope(q, k, cos, sin)
+        q_out[:, :1, :, 8:] = k_out[:, :1, :, 8:]
+        return q_out, k_out
+
+    evidence = lb.check("rope", times_norm, **SMALL).findings[0].evidence
+    assert "goes as the size of q to the power 2" in evidence
+    assert "are those of k_out" in lb.check("rope", cross_wired, **SMALL).findings[0].evidence
+
+
 def test_a_table_entry_is_named_with_its_frequency():
     fn = tables.kernel(rates=lambda x: x * (1 - 0.5 * (torch.arange(len(x)) == 30)))
     evidence = lb.check("rope_tables", fn, sizes=64, quick=True, **QUIET).findings[0].evidence

@@ -196,6 +196,12 @@ def with_scaled_q(q, k, cos, sin):
     return q * 0.3, k
 
 
+def k_by_strides_of_q(q, k, cos, sin):
+    fits = q.stride(2) == k.stride(2) or q.shape[2] == 1
+    misread = k.as_strided(k.shape, (*k.stride()[:2], min(q.stride(2), k.stride(2)), k.stride(3)))
+    return eager(q, k if fits or q.stride(1) < q.stride(2) else misread, cos, sin)
+
+
 def ernie(q, k, cos, sin):
     return kernel(tables=lambda x: x.repeat_interleave(2, -1), axis=2)(q, k, cos, sin)
 
@@ -288,6 +294,7 @@ FAULTY = [
     specimen("lanes-past-128", only_first(3, lambda n: min(n, 64)), "indexing: head size"),
     specimen("heads-reversed", after(lambda y, x, cos: y.flip(1)), "indexing: heads"),
     specimen("strides", before(as_if_dense), "indexing: strides"),
+    specimen("k-by-strides-of-q", k_by_strides_of_q, "indexing: strides"),
     specimen("stray-write", stray_write, "indexing: stray write"),
     specimen("axis-ignored", ignores_axis, "flag: unsqueeze_dim"),
     specimen("in-place", in_place, "overwrite"),

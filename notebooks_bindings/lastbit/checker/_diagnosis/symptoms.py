@@ -1,5 +1,6 @@
 """What can be said of a failure without a model of it: where it is, and what stands there."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from lastbit.checker._grading.examination import Examination
 from lastbit.checker._op import Label, ranges
 from lastbit.checker._reference import worst
 from lastbit.checker._suite.factors import DRAW
-from lastbit.checker._trial import Outcome
+from lastbit.checker._trial import Arrays, Outcome
 
 
 def where(examination: Examination, outcome: Outcome) -> str:
@@ -40,8 +41,14 @@ def where(examination: Examination, outcome: Outcome) -> str:
     if parts:
         sentences.append(f"The wrong elements lie in {'; '.join(parts)}.")
     if not miss.flaw:
-        sentences += list(_contents(outcome, got, wanted, wrong))[:1]
-    return " ".join(sentences)
+        others = {n: x for n, x in examination.expected(outcome).items() if n != miss.output}
+        found = itertools.chain(
+            _contents(outcome, got, wanted, wrong),
+            _from_elsewhere(got, wrong, others),
+            _factor_by_vector(examination, outcome, miss.output, wanted),
+        )
+        sentences.append(next(found, ""))
+    return " ".join(sentences).strip()
 
 
 def _contents(outcome: Outcome, got: Array, wanted: Array, wrong: Array) -> Iterator[str]:
@@ -58,6 +65,50 @@ def _contents(outcome: Outcome, got: Array, wanted: Array, wrong: Array) -> Iter
     source = np.unravel_index(np.argmin(distances), distances.shape)
     if got.shape[-1] >= 8 and source != at and got[at].any() and _near(got[at], wanted[source]):
         yield f"{list(at)} holds the true result of {list(map(int, source))}."
+
+
+def _from_elsewhere(got: Array, wrong: Array, others: Arrays) -> Iterator[str]:
+    """Whether the wrong lanes of the first wrong vector belong to another output."""
+    at = tuple(np.argwhere(wrong.any(-1))[0].tolist())
+    lanes = wrong[at]
+    for name, x in others.items():
+        if lanes.sum() >= 8 and x.shape[-1:] == got.shape[-1:]:
+            distances = np.linalg.norm(x[..., lanes] - got[at][lanes], axis=-1)
+            source = np.unravel_index(np.argmin(distances), distances.shape)
+            if _near(got[at][lanes], x[source][lanes]):
+                yield f"The wrong lanes of {list(at)} are those of {name}{list(map(int, source))}."
+
+
+def _vector_factors(got: Array | None, wanted: Array) -> Array | None:
+    """If each vector along the last axis is the true one times a factor, those factors."""
+    if got is None or got.shape != wanted.shape or got.shape[-1] < 8:
+        return None
+    got = got.astype(np.float64)
+    factors = (got * wanted).sum(-1) / (wanted * wanted).sum(-1)
+    return factors if _near(factors[..., None] * wanted, got) else None
+
+
+def _factor_by_vector(
+    examination: Examination, outcome: Outcome, output: str, wanted: Array
+) -> Iterator[str]:
+    """A wrong norm or gate leaves each vector's direction right. Doubling each input in turn shows
+    what the factor depends on."""
+    op, trial = examination.op, outcome.trial
+    if (factors := _vector_factors(outcome.results[output], wanted)) is None:
+        return
+    text = (
+        f"Each vector of {output} has the right direction, and is {factors.min():.3g} to "
+        f"{factors.max():.3g} times the true one"
+    )
+    for name, x in trial.inputs.items():
+        if examination.call and isinstance(x, np.ndarray) and x.dtype.kind not in "iub":
+            doubled = replace(trial, inputs=trial.inputs | {name: x + x})
+            true = expected_under(op, doubled, examination.reading).get(output, wanted)
+            after = _vector_factors(examination.call(doubled).results.get(output), true)
+            power = 0 if after is None else np.median(np.log2(np.abs(after / factors)))
+            if abs(power) > 0.1:
+                text += f"; that factor goes as the size of {name} to the power {power:.2g}"
+    yield f"{text}."
 
 
 def _near(got: Array, wanted: Array) -> bool:

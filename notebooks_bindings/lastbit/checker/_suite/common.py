@@ -12,6 +12,9 @@ VALUE_RANGE = Blame("exponent range", "value range")
 PARALLEL_KEYS = Blame("unstable inverse", "parallel keys")
 NAN_LOST = Blame("rounding", "NaN lost")
 
+MIXED_LAYOUTS = {"mixed": ("dense", "sliced"), "varied": ("sliced", "swapped", "dense")}
+"""The inputs take these in turn, so that one indexed with another's strides shows."""
+
 _STRIDES_SHOW = "strides do not matter"
 
 
@@ -59,6 +62,7 @@ def layouts(*more: Level, far: bool = True) -> Choice:
         strided("sliced", "inputs that are slices of wider buffers"),
         strided("spaced", "a last axis of stride 2"),
         strided("columns", "the last two axes swapped in memory"),
+        *(strided(name, "inputs whose strides differ from one another") for name in MIXED_LAYOUTS),
     ]
     if far:
         text, blame = "in rows that lie past 2^31 elements", Blame("indexing", "32-bit offsets")

@@ -17,7 +17,7 @@ from lastbit._base.arrays import Array
 from lastbit._ops.rope.call import rope
 from lastbit._ops.tables.config import read_rope_config
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import Inquiry, Label, Need, named
+from lastbit.checker._op import Inquiry, Label, Need, Op, named
 from lastbit.checker._ops.rope import readings as rope_readings
 from lastbit.checker._ops.rope.op import Rope
 from lastbit.checker._ops.simple import SimpleOp, widened
@@ -128,7 +128,7 @@ class RopePositions(SimpleOp):
         return {n: inputs[n] for n in "qk"} | self._tables.adopt(inputs)[0], inputs["q"].dtype.name
 
     def layout_of(self, trial: Trial, name: str) -> str:
-        return trial.layout
+        return Op.layout_of(self, trial, name)
 
     def shrinkable(self, trial: Trial) -> str:
         return "bt"
