@@ -85,7 +85,7 @@ void rules(DType dtype, const GdnSizes& sizes, double magnitude) {
 void inverses(DType dtype) {
   const Array l = Array::random(dtype, {9, 64, 64}, {.scale = 0.1});
   const Array out(dtype, {9, 64, 64});
-  each(InverseMethod::torch, [&](InverseMethod method, int number) {
+  each(InverseMethod::fla, [&](InverseMethod method, int number) {
     tri_inverse(l, out, method);
     print(out, "tri_inverse", number);
   });
@@ -108,6 +108,41 @@ void convolutions(DType dtype) {
   print(wide, "oracle::causal_conv1d", name_of(dtype));
 }
 
+/// What FLA's profile and the backward pass add to `rules`.
+void more_rules(DType dtype) {
+  const GdnCase c{{1, 70, 1, 1, 2, 64, 64}, dtype};
+  if (dtype == DType::bfloat16) {
+    const GdnOptions options{.l2norm = true, .profile = Profile::fla_0_6_hopper};
+    chunk_gated_delta_rule(c.inputs(), c.outputs(), options);
+    print(c.final_state, "chunked", name_of(options.profile));
+    recurrent_gated_delta_rule(c.inputs(), c.outputs(), options);
+    print(c.final_state, "recurrent", name_of(options.profile));
+  }
+  const GdnCase grads = c;
+  chunk_gated_delta_rule_backward(c.inputs(), {c.v, c.state},
+                                  {grads.q, grads.k, grads.v, grads.g, grads.beta, grads.state},
+                                  {.l2norm = true});
+  for (const Array& gradient : {grads.q, grads.k, grads.v, grads.g, grads.beta, grads.state}) {
+    print(gradient, "backward from", name_of(dtype));
+  }
+}
+
+void gates_and_norms(DType dtype) {
+  const Array x = Array::random(dtype, {9, 128}, {.seed = 1, .scale = 8});
+  const Array y = Array::random(dtype, {9, 128}, {2});
+  const Array weight = Array::random(dtype, {128}, {3});
+  const Array g(DType::float32, {9, 128});
+  const Array out(dtype, {9, 128});
+  gdn_gates({x, y, weight, weight}, {g, out});
+  print(g, "gdn_gates from", name_of(dtype));
+  print(out, "gdn_gates");
+  gated_rms_norm({x, y, weight}, out);
+  print(out, "gated_rms_norm");
+  const RopeCase c{.size = 128, .dtype = dtype};
+  norm_rope({c.inputs(), weight, weight}, c.outputs());
+  print(c.q_out, "norm_rope");
+}
+
 }  // namespace
 
 int main() try {
@@ -117,6 +152,8 @@ int main() try {
     rules(dtype, {1, 70, 1, 1, 2, 64, 24}, 1);
     rules(dtype, {1, 3, 1, 1, 2, 128, 24}, 1e-39);
     rules(dtype, {3, 20, 3, 1, 3, 21, 9}, 1);
+    more_rules(dtype);
+    gates_and_norms(dtype);
     inverses(dtype);
     convolutions(dtype);
   }

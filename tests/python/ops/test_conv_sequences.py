@@ -64,6 +64,7 @@ def test_decode_from_a_pool(device):
 
 
 def test_gradients_are_eagers(device):
+    pytest.importorskip("transformers", minversion="5.17")
     case = {name: x.requires_grad_() for name, x in make(device).items()}
 
     def gradients(y):
