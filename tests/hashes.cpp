@@ -118,7 +118,7 @@ void more_rules(DType dtype) {
     recurrent_gated_delta_rule(c.inputs(), c.outputs(), options);
     print(c.final_state, "recurrent", name_of(options.profile));
   }
-  const GdnCase grads = c;
+  const GdnCase grads{c.sizes, dtype};
   chunk_gated_delta_rule_backward(c.inputs(), {c.v, c.state},
                                   {grads.q, grads.k, grads.v, grads.g, grads.beta, grads.state},
                                   {.l2norm = true});
