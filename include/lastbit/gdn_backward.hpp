@@ -3,6 +3,7 @@
 #pragma once
 
 #include "lastbit/gdn.hpp"
+#include "lastbit/simulate.hpp"
 
 namespace lastbit {
 
@@ -20,4 +21,14 @@ Parity chunk_gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs
 [[nodiscard]] Parity gdn_gradient_parity(const GdnInputs& inputs, const GdnOutputs& upstream,
                                          const GdnOptions& options = {});
 
+namespace simulate {
+
+/// The twin's gradients, on the CPU, with the operands and result of every matrix product rounded
+/// to `operands`. Unless that is FP32, a solve is a product with the inverse. It follows any chunk
+/// size up to `max_chunk_size`.
+void gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs& upstream,
+                               const GdnGradients& gradients, const GdnOptions& options,
+                               Format operands, const Context& context = {});
+
+}  // namespace simulate
 }  // namespace lastbit

@@ -6,7 +6,8 @@
 
 namespace lastbit::arith {
 
-/// Gradients are computed in chunks of this many tokens, whatever the forward pass took.
+/// A profile's gradients are computed in chunks of this many tokens, whatever the forward pass
+/// took.
 inline constexpr int gradient_chunk = 64;
 
 /// A sum over an axis that is not the innermost in memory.

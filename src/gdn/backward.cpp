@@ -60,6 +60,11 @@ GdnBackwardProblem backward_problem(const GdnInputs& in, const GdnOutputs& upstr
   return {{in, upstream, sizes, options.l2norm}, gradients};
 }
 
+void protect(Call& call, const GdnGradients& gradients) {
+  const auto& [q, k, v, g, beta, state] = gradients;
+  call.protect({q, k, v, g, beta, state});
+}
+
 /// The options whose arithmetic the gradients take. Only two profiles have their own.
 GdnOptions followed(GdnOptions options) {
   if (options.profile != Profile::invariant_1) options.profile = Profile::hf_5_17_hopper;
@@ -153,8 +158,7 @@ Parity chunk_gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs
                                        const Context& context) {
   Call call(context);
   const GdnBackwardProblem problem = backward_problem(inputs, upstream, gradients, options);
-  const auto& [q, k, v, g, beta, state] = gradients;
-  call.protect({q, k, v, g, beta, state});
+  protect(call, gradients);
   const arith::GdnPlan plan = plan_for(followed(options), problem, arith::gradient_chunk);
   if (inputs.q.device == cpu_device) {
     cpu::chunked_gdn_backward(problem, plan, context);
@@ -162,6 +166,21 @@ Parity chunk_gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs
     on_gpu([&](auto) { cuda::chunked_gdn_backward(problem, plan, context); });
   }
   return gdn_gradient_parity(inputs, upstream, options);
+}
+
+void simulate::gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs& upstream,
+                                         const GdnGradients& gradients, const GdnOptions& options,
+                                         Format operands, const Context& context) {
+  Call call(context);
+  require_cpu({{"q", inputs.q}});
+  require_enum("operands", operands);
+  const GdnBackwardProblem problem = backward_problem(inputs, upstream, gradients, options);
+  if (options.chunk_size > max_chunk_size) {
+    fail("chunk_size: got ", options.chunk_size, ", wanted at most ", max_chunk_size);
+  }
+  protect(call, gradients);
+  const arith::GdnPlan plan = plan_for(followed(options), problem, options.chunk_size);
+  cpu::chunked_gdn_backward(problem, plan, context, operands);
 }
 
 }  // namespace lastbit

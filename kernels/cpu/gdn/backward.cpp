@@ -23,14 +23,12 @@ using arith::cuda_exp;
 using arith::mul_rn;
 using arith::sub_rn;
 
-constexpr int chunk = arith::gradient_chunk;
-constexpr int last = chunk - 1;
-
 /// One head's tokens from `start` on, a chunk of them at most.
 struct Tokens {
   Sequence sequence;
   Index start;
   Index head;
+  int chunk;
 
   [[nodiscard]] int count() const {
     return static_cast<int>(std::min<Index>(chunk, sequence.length - start));
@@ -68,7 +66,7 @@ class Normalised {
   [[nodiscard]] Values back(const Block& d_y, arith::SumOrder order) const {
     if (!l2norm_) return d_y * r_;
     const Values d_r = row_sums(order, d_y * x_);
-    return tabulate(chunk, x_.cols, [&](int i, int j) {
+    return tabulate(x_.rows, x_.cols, [&](int i, int j) {
       const float r = r_[i][0];
       return arith::l2norm_gradient(x_[i][j], d_y[i][j], r, arith::squares_gradient(r, d_r[i][0]));
     });
@@ -76,9 +74,9 @@ class Normalised {
 
  private:
   [[nodiscard]] Values reciprocal_norms() const {
-    if (!l2norm_) return tabulate(chunk, 1, [](int, int) { return 1.0F; });
+    if (!l2norm_) return tabulate(x_.rows, 1, [](int, int) { return 1.0F; });
     const Values squares = row_sums(order_, x_ * x_);
-    return tabulate(chunk, 1, [&](int i, int) {
+    return tabulate(x_.rows, 1, [&](int i, int) {
       return arith::cuda_rsqrt(add_rn(squares[i][0], arith::l2norm_epsilon));
     });
   }
@@ -95,33 +93,60 @@ Values upside_down(const Block& a) {
 
 Values running_sums(const Block& column, int scan_width) {
   const Values row = transposed(column);
-  arith::ordered_scan(row[0], chunk, scan_width);
+  arith::ordered_scan(row[0], row.cols, scan_width);
   return transposed(row);
 }
 
-/// (I + L)^-1 b, where L is the part of `l` below its diagonal.
-Values solve(arith::SolveOrder order, const Block& l, const Block& b) {
-  const auto fill = [&](const Matrix& x) {
-    copy(b, x);
-    solve_in_place(order, l, x);
-  };
-  return {b.rows, b.cols, fill};
-}
+/// How one sequence is computed. Eager has FP32 `operands`. A narrower format also holds each
+/// product, and makes a solve a product with the inverse, as in kernels that use tensor cores.
+struct Arithmetic {
+  arith::GradientOrders orders;
+  float scale;
+  Format operands;
 
-/// (I + L)^-T b
-Values solve_transposed(arith::SolveOrder order, const Block& l, const Block& b) {
-  const Values x = upside_down(b);
-  vectorised([&] {
-    for (int col = 0; col < x.cols; col += lane_count) {
-      const auto solved = [&](int j) { return Lanes::at(x[j] + col); };
-      for (int i = 0; i < chunk; ++i) {
-        const auto row = [&](int j) { return l[last - j][last - i]; };
-        arith::substitute_transposed(order, i, solved(i), row, solved).put(x[i] + col);
+  [[nodiscard]] Values product(const Block& a, const Block& b) const {
+    const Matrix chains(a.rows, b.cols);
+    multiply(a, b, chains, {.operands = operands});
+    round_in_place(operands, chains);
+    return tabulate(a.rows, b.cols,
+                    [&](int i, int j) { return arith::finish_product(chains[i][j]); });
+  }
+
+  /// (I + L)^-1 b, where L is the part of `l` below its diagonal.
+  [[nodiscard]] Values solve(const Block& l, const Block& b) const {
+    return operands == Format::float32 ? substitute(l, b) : product(inverse(l), b);
+  }
+
+  /// (I + L)^-T b
+  [[nodiscard]] Values solve_transposed(const Block& l, const Block& b) const {
+    if (operands != Format::float32) return product(transposed(inverse(l)), b);
+    const Values x = upside_down(b);
+    const int last = l.rows - 1;
+    vectorised([&] {
+      for (int col = 0; col < x.cols; col += lane_count) {
+        const auto solved = [&](int j) { return Lanes::at(x[j] + col); };
+        for (int i = 0; i <= last; ++i) {
+          const auto row = [&](int j) { return l[last - j][last - i]; };
+          arith::substitute_transposed(orders.solve, i, solved(i), row, solved).put(x[i] + col);
+        }
       }
-    }
-  });
-  return upside_down(x);
-}
+    });
+    return upside_down(x);
+  }
+
+  [[nodiscard]] Values substitute(const Block& l, const Block& b) const {
+    const auto fill = [&](const Matrix& x) {
+      copy(b, x);
+      solve_in_place(orders.solve, l, x);
+    };
+    return {b.rows, b.cols, fill};
+  }
+
+  [[nodiscard]] Values inverse(const Block& l) const {
+    return substitute(l,
+                      tabulate(l.rows, l.rows, [](int i, int j) { return i == j ? 1.0F : 0.0F; }));
+  }
+};
 
 float sum_of_state(arith::StateSumOrder order, const Block& a) {
   // A Matrix's rows are padded with zeros already.
@@ -141,14 +166,14 @@ float sum_of_state(arith::StateSumOrder order, const Block& a) {
 }
 
 /// The forward pass over one chunk, with all that the way back needs of it.
-struct Chunk {
+struct Chunk : Arithmetic {
   const GdnBackwardProblem& problem;
-  const arith::GradientOrders& orders;
-  float scale;
   Tokens tokens;
   const Block& state;  ///< before the chunk
 
-  Tokens key_tokens{tokens.sequence, tokens.start, problem.key_head(tokens.head)};
+  int chunk = tokens.chunk;
+  int last = chunk - 1;
+  Tokens key_tokens{tokens.sequence, tokens.start, problem.key_head(tokens.head), chunk};
   Normalised query{key_tokens, problem.in.q, problem.l2norm, orders.norm};
   Normalised key{key_tokens, problem.in.k, problem.l2norm, orders.norm};
   Values q = query.rows() * scale;
@@ -169,8 +194,10 @@ struct Chunk {
   Values k_to_end = k * to_end;
   Values kk = product(k_beta, transposed(k));
   Values l = kk * decay;
-  Values u = solve(orders.solve, l, v* beta);
-  Values w = solve(orders.solve, l, k_beta* from_start);
+  Values v_beta = v * beta;
+  Values w_rhs = k_beta * from_start;
+  Values u = solve(l, v_beta);
+  Values w = solve(l, w_rhs);
   Values delta = u - product(w, state);
 
   [[nodiscard]] Values next_state() const {
@@ -179,10 +206,9 @@ struct Chunk {
 };
 
 /// The way back through one chunk.
-struct ChunkGradients {
+struct ChunkGradients : Arithmetic {
   const Chunk& c;
   const Block& d_next_state;
-  const arith::GradientOrders& orders = c.orders;
 
   // The output and the next state.
   Values d_out = c.tokens.load(c.problem.out.out, c.v.cols);
@@ -196,8 +222,8 @@ struct ChunkGradients {
                    product(transposed(c.w), -d_delta);
 
   // The two solves, to their right-hand sides and to L.
-  Values d_w_rhs = solve_transposed(orders.solve, c.l, d_w);
-  Values d_v_beta = solve_transposed(orders.solve, c.l, d_delta);
+  Values d_w_rhs = solve_transposed(c.l, d_w);
+  Values d_v_beta = solve_transposed(c.l, d_delta);
   Values d_l =
       below(-product(d_w_rhs, transposed(c.w)) - product(d_v_beta, transposed(c.u)), /*from=*/1);
 
@@ -231,8 +257,8 @@ struct ChunkGradients {
     // The last token's gamma is also in the chunk's decay, and in every token's `to_end`.
     const Values by_end = -d_log_to_end;
     const float d_chunk_decay = sum_of_state(orders.state, d_next_state * c.state);
-    by_end[last][0] = add_rn(add_rn(mul_rn(d_chunk_decay, c.chunk_decay), by_end[last][0]),
-                             row_sums(orders.over_tokens, transposed(d_log_to_end))[0][0]);
+    by_end[c.last][0] = add_rn(add_rn(mul_rn(d_chunk_decay, c.chunk_decay), by_end[c.last][0]),
+                               row_sums(orders.over_tokens, transposed(d_log_to_end))[0][0]);
     const Values d_gamma = by_end +
                            row_sums(orders.over_keys, d_q_from_start * c.q) * c.from_start +
                            row_sums(arith::strided_sum_order, d_w_rhs * c.k_beta) * c.from_start +
@@ -243,19 +269,21 @@ struct ChunkGradients {
 
   /// The elements that lie `from` rows or more below the diagonal, and zeros.
   static Values below(const Block& a, int from) {
-    return tabulate(chunk, chunk, [=](int i, int j) { return i - j >= from ? a[i][j] : 0.0F; });
+    return tabulate(a.rows, a.cols, [=](int i, int j) { return i - j >= from ? a[i][j] : 0.0F; });
   }
 };
 
 /// The gradients of one sequence's key head, and of the value heads that share it.
 class HeadGroup {
  public:
-  HeadGroup(const GdnBackwardProblem& problem, const arith::GdnPlan& plan, Index task)
+  HeadGroup(const GdnBackwardProblem& problem, const arith::GdnPlan& plan, Format operands,
+            Index task)
       : problem_(problem),
-        scale_(plan.scale),
+        chunk_(plan.chunk),
         number_(task / problem.sizes.key_heads),
         key_head_(task % problem.sizes.key_heads),
-        orders_(arith::gradient_orders(plan, problem, sequence_.length)) {}
+        arithmetic_{arith::gradient_orders(plan, problem, sequence_.length), plan.scale, operands} {
+  }
 
   void run(Ticker& ticker) const {
     std::deque<Matrix> d_states;
@@ -287,7 +315,7 @@ class HeadGroup {
   }
 
   [[nodiscard]] Chunk forward(Index head, Index c, const Block& state) const {
-    return {problem_, orders_, scale_, {sequence_, c * chunk, head}, state};
+    return {arithmetic_, problem_, {sequence_, c * chunk_, head, chunk_}, state};
   }
 
   /// `states` has each head's state before each chunk, and `d_states` moves to before chunk c.
@@ -295,13 +323,13 @@ class HeadGroup {
                     const std::deque<Matrix>& d_states) const {
     const GdnGradients& gradients = problem_.gradients;
     const auto key_size = static_cast<int>(problem_.sizes.key_size);
-    const Matrix d_q(Index{heads_} * chunk, key_size);
-    const Matrix d_k(Index{heads_} * chunk, key_size);
+    const Matrix d_q(Index{heads_} * chunk_, key_size);
+    const Matrix d_k(Index{heads_} * chunk_, key_size);
     for (int i = 0; i < heads_; ++i) {
       const Chunk values = forward(first_head() + i, c, states[i * chunks_ + c]);
-      const ChunkGradients back{values, d_states[i]};
-      copy(back.d_q(), d_q.part(i * chunk, 0, chunk, key_size));
-      copy(back.d_k(), d_k.part(i * chunk, 0, chunk, key_size));
+      const ChunkGradients back{arithmetic_, values, d_states[i]};
+      copy(back.d_q(), d_q.part(i * chunk_, 0, chunk_, key_size));
+      copy(back.d_k(), d_k.part(i * chunk_, 0, chunk_, key_size));
       values.tokens.store(gradients.v, back.d_v());
       values.tokens.store(gradients.g, back.d_g());
       values.tokens.store(gradients.beta, back.d_beta());
@@ -314,34 +342,34 @@ class HeadGroup {
   /// Eager copies a key head for each value head, so each copy's gradient is rounded to the
   /// input's dtype before they are added.
   void store_for_key_head(const View& view, Index c, const Block& of_heads) const {
-    const Tokens tokens{sequence_, c * chunk, key_head_};
+    const Tokens tokens{sequence_, c * chunk_, key_head_, chunk_};
     if (heads_ == 1) return tokens.store(view, of_heads);
-    tokens.store(view, tabulate(chunk, of_heads.cols, [&](int i, int j) {
+    tokens.store(view, tabulate(chunk_, of_heads.cols, [&](int i, int j) {
                    return arith::ordered_sum<float, 1>(arith::group_sum_order, heads_, [&](int h) {
-                     return arith::round_to(view.dtype, of_heads[h * chunk + i][j]);
+                     return arith::round_to(view.dtype, of_heads[h * chunk_ + i][j]);
                    });
                  }));
   }
 
   const GdnBackwardProblem& problem_;
-  float scale_;
+  int chunk_;
   Index number_;
   Index key_head_;
   int heads_ = static_cast<int>(problem_.sizes.value_heads / problem_.sizes.key_heads);
   Sequence sequence_ = problem_.sequence(number_);
-  Index chunks_ = ceil_div(sequence_.length, chunk);
-  arith::GradientOrders orders_;
+  Index chunks_ = ceil_div(sequence_.length, chunk_);
+  Arithmetic arithmetic_;
 };
 
 }  // namespace
 
 void chunked_gdn_backward(const GdnBackwardProblem& problem, const arith::GdnPlan& plan,
-                          const Context& context) {
+                          const Context& context, Format operands) {
   const GdnSizes& sizes = problem.sizes;
   parallel_for(sizes.sequences * sizes.key_heads, 8 * head_cost(sizes), context,
                [&](Index begin, Index end, Ticker& ticker) {
                  for (Index task = begin; task < end; ++task) {
-                   HeadGroup(problem, plan, task).run(ticker);
+                   HeadGroup(problem, plan, operands, task).run(ticker);
                  }
                });
 }

@@ -58,13 +58,6 @@ inline Values transposed(const Block& a) {
   return {a.cols, a.rows, [&](const Block& to) { transpose(a, to); }};
 }
 
-inline Values product(const Block& a, const Block& b) {
-  const Matrix chains(a.rows, b.cols);
-  multiply(a, b, chains);
-  return tabulate(a.rows, b.cols,
-                  [&](int i, int j) { return arith::finish_product(chains[i][j]); });
-}
-
 /// A column with the sum of each row.
 inline Values row_sums(arith::SumOrder order, const Block& a) {
   return tabulate(a.rows, 1, [=](int i, int) {

@@ -91,18 +91,18 @@ def _peers(inputs: Keywords) -> Contenders:
     }
 
 
+def _row(batch: int, tokens: int) -> Benchmark:
+    case = {"batch": batch, "tokens": tokens, "heads": 32}
+    return Benchmark(f"training, B{batch} T{tokens}, 32 heads", case)
+
+
 _TRAINING = Mode(
     ours=_ours,
     eager=partial(by_autograd, eager_prefill),
     draw=_draw,
     recorded=list(_recorded()),
-    benchmarks=[
-        Benchmark(
-            f"training, B{batch} T{tokens}, 32 heads",
-            {"batch": batch, "tokens": tokens, "heads": 32},
-        )
-        for batch, tokens in ((1, 8192), (8, 2048))
-    ],
+    # Eager's time grows with the square of the length, so the longest row leaves it out.
+    benchmarks=[_row(1, 8192), _row(8, 2048), _row(1, 81920)._replace(contenders=_peers)],
     peers=_peers,
 )
 GDN_BACKWARD = Spec(

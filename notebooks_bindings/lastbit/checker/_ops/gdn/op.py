@@ -41,7 +41,6 @@ _RULES = {
     "layer": "decode for one token, else prefill",
 }
 _BY_TOKEN = (*PER_TOKEN, "a", "b")
-_BITS = {"float32": 24, "float16": 11, "bfloat16": 8}
 
 
 def _joined(pieces: list[Array]) -> Array:
@@ -338,16 +337,16 @@ class GatedDeltaRule(Op):
         case["g"] = np.where(np.isneginf(case["g"]), -200, case["g"]).astype(case["g"].dtype)
         return self._simulated(trial, case | plan(case), "float32")
 
-    def _gradient_baseline(self, trial: Trial, chunk_size: int, bits: int) -> Arrays:
+    def _gradient_baseline(self, trial: Trial, chunk_size: int, precision: str) -> Arrays:
         case, upstream = self._for_twins(trial), self._upstream(trial)
-        return self._gradients(gradients.gradients(case, upstream, chunk_size, bits))
+        return self._gradients(gradients.baseline(case, upstream, chunk_size, precision))
 
     def baselines(self, trial: Trial, precision: str) -> list[Baseline]:
         erratic = trial.family == "user" or trial.inputs["v"].shape[1] < self.stretch
         plans = baselines.plans(trial.dtype, precision, erratic=erratic)
         found: list[Baseline] = [partial(self._baseline, trial, plan) for plan in plans]
         for chunk_size in (16, 64) if trial.backward else ():
-            found.insert(0, partial(self._gradient_baseline, trial, chunk_size, _BITS[precision]))
+            found.insert(0, partial(self._gradient_baseline, trial, chunk_size, precision))
         return found
 
     def sound_class(self, dtype: str) -> str:
@@ -395,7 +394,11 @@ class GatedDeltaRule(Op):
             scale = number_in(self.declared, "beta_factor")
             g, beta = gdn_gates(*(trial.inputs[name] for name in RAW), beta_scale=scale)
             keywords |= {"g": g * np.float32(number_in(self.declared, "gate_factor")), "beta": beta}
-        return self._simulated(trial, keywords, trial.dtype)
+        results = self._simulated(trial, keywords, trial.dtype)
+        if trial.backward and keywords["profile"] in (DEFAULT_PROFILE, "invariant-1"):
+            found = gradients.of_twin(keywords, self._upstream(trial), keywords["profile"])
+            results |= self._gradients(found)
+        return results
 
     def stages(self, trial: Trial) -> Arrays:
         true = oracle.gated_delta_rule_stages(**in_standard_form(trial.inputs, self.declared))
