@@ -11,6 +11,7 @@ from . import _core, cases, oracle, simulate
 from ._base.compare import Comparison, Difference, assert_bit_equal, compare
 from ._base.headers import get_include
 from ._base.profiles import ParityWarning, profile_for
+from ._evidence.diff import diff_captures
 from ._ops.conv.call import causal_conv1d, causal_conv1d_update
 from ._ops.gates.call import gdn_gates
 from ._ops.gdn.backward import chunk_gated_delta_rule_backward
@@ -52,6 +53,7 @@ __all__ = [
     "chunk_gated_delta_rule",
     "chunk_gated_delta_rule_backward",
     "compare",
+    "diff_captures",
     "gated_delta_rule",
     "gated_rms_norm",
     "gdn_gates",

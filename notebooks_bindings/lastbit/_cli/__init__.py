@@ -13,6 +13,7 @@ _COMMANDS = {
     "report": (".report.command", "measure parity, error and time, and write the study"),
     "check": (".check", "say whether a kernel is right, and if not, why"),
     "cases": (".cases", "export cases for another back end, or verify its outputs"),
+    "diff": (".diff", "find where two captures of the same tokens part"),
     "bench": (".bench.command", "time lastbit beside eager and its peers"),
     "doctor": (".doctor", "show the versions, the device and whether each profile holds here"),
 }

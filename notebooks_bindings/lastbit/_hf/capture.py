@@ -18,6 +18,7 @@ from lastbit._base.eager import body_of
 from lastbit._base.files import make_folder
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
+from lastbit._evidence.diff import RESULTS
 from lastbit._ops.rope.operators import Recipe
 
 from .patch.gdn_swap import is_rule
@@ -100,8 +101,8 @@ def _sites(layer: Module) -> Iterator[_Site]:
 class _Recorder:
     """HF's functions are shared by every model of a family, so hooks tell whose call it is."""
 
-    def __init__(self, directory: Path, calls: int) -> None:
-        self.directory, self.calls = directory, calls
+    def __init__(self, directory: Path, calls: int, results: bool) -> None:
+        self.directory, self.calls, self.results = directory, calls, results
         self.paths: list[Path] = []
         self.counts: Counter[str] = Counter()
         self.running = threading.local()
@@ -125,10 +126,10 @@ class _Recorder:
         ):
             yield
 
-    def save(self, op: str, read: Reader) -> None:
+    def save(self, op: str, read: Reader) -> Case | None:
         label = next(reversed(self.labels()), None)
         if label is None:
-            return
+            return None
         stem = f"{quote(label, safe='')}.{op}"
         number = self.counts[stem]
         self.counts[stem] += 1
@@ -136,6 +137,23 @@ class _Recorder:
             case = Case(op, f"{label}, call {number}" if number else label, *found)
             path = self.directory / f"{stem}.{number}.safetensors"
             self.paths.append(case_file.write(path, case))
+            self.results_file().unlink(missing_ok=True)  # of an earlier capture
+            return case
+        return None
+
+    def results_file(self) -> Path:
+        """That of the latest case."""
+        return self.directory / RESULTS / self.paths[-1].name
+
+    def save_results(self, case: Case, returned: Any, file: Path) -> None:
+        """Of a RoPE only if it returns q and k whole, as the case holds them."""
+        arrays = {"out": returned[0]}
+        if case.op == "rope":
+            arrays = dict(zip("qk", returned if isinstance(returned, tuple) else (), strict=False))
+            if [x.shape for x in arrays.values()] != [case.inputs[name].shape for name in "qk"]:
+                return
+        make_folder("directory", file.parent)
+        case_file.write_tensors(file, arrays)
 
     @contextmanager
     def listening(self, site: _Site) -> Iterator[None]:
@@ -144,9 +162,13 @@ class _Recorder:
 
         @functools.wraps(original, updated=())
         def listener(*args: object, **keywords: object) -> object:
-            if active:  # before the call, which may overwrite the state
-                self.save(op, functools.partial(read, *args, **keywords))
-            return original(*args, **keywords)
+            # Before the call, which may overwrite the state.
+            case = self.save(op, functools.partial(read, *args, **keywords)) if active else None
+            file = self.results_file() if case and self.results else None
+            returned = original(*args, **keywords)
+            if case and file:
+                self.save_results(case, returned, file)
+            return returned
 
         site.namespace[site.name] = listener
         try:
@@ -158,7 +180,9 @@ class _Recorder:
 
 
 @contextmanager
-def capture(model: Module, directory: PathLike, *, calls: int = 1) -> Iterator[list[Path]]:
+def capture(
+    model: Module, directory: PathLike, *, calls: int = 1, results: bool = False
+) -> Iterator[list[Path]]:
     """Saves each layer's RoPE and GDN inputs as case files while the block runs `model`.
 
     The model computes what it always does, other models are not recorded, and everything is put
@@ -169,6 +193,8 @@ def capture(model: Module, directory: PathLike, *, calls: int = 1) -> Iterator[l
         model: An HF model, or any torch module that holds HF's layers.
         directory: Receives `<layer>.<op>.<call>.safetensors`, replacing files of those names.
         calls: How many calls of each layer to save. Under `generate` the first is the prefill.
+        results: Also save what each call returned, in `results/` under the same name, for
+            `lastbit.diff_captures`.
 
     Yields:
         A list that grows with the path of each file written.
@@ -177,6 +203,8 @@ def capture(model: Module, directory: PathLike, *, calls: int = 1) -> Iterator[l
         raise TypeError(f"model: got {type(model).__name__}, wanted a torch module")
     if isinstance(calls, bool) or not isinstance(calls, int) or calls < 1:
         raise ValueError(f"calls: got {calls!r}, wanted an integer of 1 or more")
+    if not isinstance(results, bool):
+        raise TypeError(f"results: got {results!r}, wanted True or False")
     labels, sites = {}, {}
     for name, layer in model.named_modules():
         for site in _sites(layer):
@@ -188,7 +216,7 @@ def capture(model: Module, directory: PathLike, *, calls: int = 1) -> Iterator[l
             "one of HF's apply_rotary functions or its gated delta rule"
         )
     make_folder("directory", Path(directory))
-    recorder = _Recorder(Path(directory), calls)
+    recorder = _Recorder(Path(directory), calls, results)
     with ExitStack() as undo:
         for layer, label in labels.items():
             undo.enter_context(recorder.watching(layer, label))
