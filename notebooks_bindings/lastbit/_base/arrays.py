@@ -14,12 +14,10 @@ if TYPE_CHECKING:
     Tensor: TypeAlias = torch.Tensor
     Device: TypeAlias = torch.device
     DType: TypeAlias = torch.dtype
-else:  # for annotations, without importing torch
-    Tensor, Device, DType = (type(name, (), {}) for name in ("Tensor", "Device", "DType"))
+    Array: TypeAlias = np.ndarray[Any, Any] | Tensor
+else:  # names for annotations and help(), without importing torch
+    Tensor, Device, DType, Array = (type(x, (), {}) for x in ("Tensor", "Device", "DType", "Array"))
 
-
-Array: TypeAlias = Any
-"""A torch tensor or a NumPy array."""
 
 DTypeLike: TypeAlias = npt.DTypeLike | DType | None
 """A torch dtype, a NumPy dtype, or the name of one."""
