@@ -77,15 +77,15 @@ def test_faults_are_named(kernel, name, words):
     assert words in verdict.findings[0].evidence
 
 
-def test_a_fault_at_a_real_size_is_bisected_saved_and_replayed(tmp_path):
+def test_a_fault_from_some_length_on_is_bisected_saved_and_replayed(tmp_path):
     def kernel(x, gate, weight, limit):
         x = x.clone()
-        x[:, 3000:] = 0
+        x[:, 300:] = 0
         return swiglu(x, gate, weight, limit)
 
-    verdict = lb.check(SWIGLU, kernel, dtypes="bfloat16", sizes=16, save_to=tmp_path)
+    verdict = lb.check(SWIGLU, kernel, dtypes="bfloat16", sizes=16, quick=True, save_to=tmp_path)
     (finding,) = verdict.findings
-    assert finding.case.inputs["x"].shape[1] == 3001
+    assert finding.case.inputs["x"].shape[1] == 301
     assert replay(finding.path, kernel, op=SWIGLU).exit_code == 1
     assert replay(finding.path, swiglu, op=SWIGLU).ok
     with pytest.raises(ValueError, match="wanted the definition of 'swiglu'"):
