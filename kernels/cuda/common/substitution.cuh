@@ -39,9 +39,9 @@ __device__ __forceinline__ Tile<4, 4> load_lower_tile(const float* corner, int r
 }
 
 /// The rows of a block on the diagonal, from the first 8 of `rest`.
-template <LowerLayout layout, int size, int cols>
-__device__ __forceinline__ Tile<arith::solve_block, cols> sweep_block(
-    const float* corner, const Tile<size, cols>& rest) {
+template <LowerLayout layout, int size, int cols, class Rest>
+__device__ __forceinline__ Tile<arith::solve_block, cols> sweep_block(const float* corner,
+                                                                      const Rest& rest) {
   Tile<arith::solve_block, cols> x;
 #pragma unroll
   for (int i = 0; i < arith::solve_block; ++i) x[i] = rest[i];
@@ -62,10 +62,11 @@ __device__ __forceinline__ Tile<arith::solve_block, cols> sweep_block(
 }
 
 /// Takes a solved block out of the 4 rows from `row` on, and moves them up by a block in `rest`.
-template <arith::SolveOrder order, LowerLayout layout, int size, int cols, bool transposed>
+template <arith::SolveOrder order, LowerLayout layout, int size, int cols, bool transposed,
+          class Rest>
 __device__ __forceinline__ void eliminate(const float* corner,
                                           const Tile<arith::solve_block, cols>& x, int row,
-                                          Tile<size, cols>& rest) {
+                                          Rest& rest) {
   // A sweep takes each term out of the row itself. The blocked order first sums the block's terms.
   constexpr bool sweep = order == arith::SolveOrder::sweep;
   Tile<4, cols> sums{};
@@ -94,38 +95,48 @@ __device__ __forceinline__ void eliminate(const float* corner,
   }
 }
 
-/// Solves the first 8 `blocks` rows, calling `emit(first_row, solved_block)` for each block. The
-/// rows still to do move up in `rest` as they are updated: a register cannot be indexed at run
-/// time, and this way one copy of the code serves every block. With `transposed` the bits are those
-/// of `arith::substitute_transposed`.
+/// Solves blocks [first, end) of 8 rows, and takes each out of the rows below it, as far as block
+/// `blocks`. It calls `emit(first_row, solved_block)` for each.
+///
+/// `rest` holds the rows from block `first` on. The rows still to do move up in it as they are
+/// updated: a register cannot be indexed at run time, and this way one copy of the code serves
+/// every block. With `transposed` the bits are those of `arith::substitute_transposed`.
 template <arith::SolveOrder order, LowerLayout layout, int size, int cols, bool transposed = false,
-          class Emit>
-__device__ __forceinline__ void solve_columns(const SharedSquare<size>& l, int blocks,
-                                              Tile<size, cols>& rest, const Emit& emit) {
+          std::size_t rows, class Emit>
+__device__ __forceinline__ void solve_blocks(const SharedSquare<size>& l, int first, int end,
+                                             int blocks, std::array<Floats<cols>, rows>& rest,
+                                             const Emit& emit) {
   static_assert(order != arith::SolveOrder::dot);
   constexpr int block = arith::solve_block;
-  const auto solve_first = [&](int done) {
-    const Tile<block, cols> x =
-        sweep_block<layout, size, cols>(&l[done * block][done * block], rest);
-    emit(done * block, x);
-    return x;
-  };
 #pragma unroll 1
-  for (int done = 0; done + 1 < blocks; ++done) {
+  for (int done = first; done < end; ++done) {
     const float* corner = &l[done * block][done * block];
-    const Tile<block, cols> x = solve_first(done);
-    unrolled_while<size / block - 1>([&](auto above) {
+    const Tile<block, cols> x = sweep_block<layout, size, cols>(corner, rest);
+    emit(done * block, x);
+    unrolled_while<rows / block - 1>([&](auto above) {
       if (above > 0 && done + above + 1 >= blocks) return false;
       eliminate<order, layout, size, cols, transposed>(corner, x, (above + 1) * block, rest);
       eliminate<order, layout, size, cols, transposed>(corner, x, (above + 1) * block + 4, rest);
       return true;
     });
   }
-  solve_first(blocks - 1);
 }
 
-/// One column, in place in memory, in the order that only batches of up to 8 matrices get.
-template <LowerLayout layout, int size, class Element>
+/// `solve_blocks` from block `first` to the last of `blocks`, which has no rows below it.
+template <arith::SolveOrder order, LowerLayout layout, int size, int cols, bool transposed = false,
+          std::size_t rows, class Emit>
+__device__ __forceinline__ void solve_columns(const SharedSquare<size>& l, int blocks,
+                                              std::array<Floats<cols>, rows>& rest,
+                                              const Emit& emit, int first = 0) {
+  solve_blocks<order, layout, size, cols, transposed>(l, first, blocks - 1, blocks, rest, emit);
+  const int last = (blocks - 1) * arith::solve_block;
+  emit(last, sweep_block<layout, size, cols>(&l[last][last], rest));
+}
+
+/// One column, in place in memory, by the definition. That is slow. It is for the order that only
+/// batches of up to 8 matrices get, unless another is named.
+template <LowerLayout layout, int size, arith::SolveOrder order = arith::SolveOrder::dot,
+          class Element>
 __device__ void solve_column_by_dots(const SharedSquare<size>& l, int rows, const Element& x) {
   struct RowOfL {
     const SharedSquare<size>& l;
@@ -136,7 +147,7 @@ __device__ void solve_column_by_dots(const SharedSquare<size>& l, int rows, cons
   };
 #pragma unroll 1
   for (int i = 0; i < rows; ++i) {
-    x(i) = arith::substitute<float>(arith::SolveOrder::dot, i, x(i), RowOfL{l, i}, x);
+    x(i) = arith::substitute<float>(order, i, x(i), RowOfL{l, i}, x);
   }
 }
 

@@ -10,6 +10,8 @@ namespace {
 
 using arith::SolveOrder;
 
+constexpr int usual_size = 64;
+
 struct InverseParams {
   View l;
   View out;
@@ -101,6 +103,55 @@ __global__ void __launch_bounds__(size / columns_each<size>, size == 64 ? 12 : 3
         l, blocks, rest, [&](int row, const auto& x) {
           store_tile(out, start + row * step, step, col, params.n - row, params.out_grouped, x);
         });
+  }
+}
+
+/// The usual call: matrices of 64 x 64, and an FP32 output whose matrices are contiguous. It saves
+/// two fifths of the multiply-adds by passing over the inverse's upper right quarter, which is
+/// zero. Lane i has column i in the first four blocks of rows, and then column i + 32 too.
+template <SolveOrder order>
+__global__ void __launch_bounds__(warp_size, 12)
+    usual_kernel(const __grid_constant__ InverseParams params) {
+  constexpr int size = usual_size;
+  constexpr int half = size / 2;
+  constexpr int blocks = size / arith::solve_block;
+  static_assert(half == warp_size);
+  auto& l = shared_as<SharedSquare<size>>();
+  load_lower<size, warp_size>(params, l);
+  if constexpr (order == SolveOrder::blocked) clear_negative_zeros<size, warp_size>(l);
+  const auto lane = static_cast<int>(threadIdx.x);
+  float* out = elements<float>(params.out) + InverseParams::start(params.out) + lane;
+  const auto store = [out](int row, const auto& x) {
+#pragma unroll
+    for (int i = 0; i < arith::solve_block; ++i) {
+      out[(row + i) * size] = x[i].front();
+      out[(row + i) * size + half] = x[i].size() == 2 ? x[i].back() : 0.0F;
+    }
+  };
+
+  Tile<size, 1> left;
+#pragma unroll
+  for (int i = 0; i < size; ++i) left[i][0] = i < half && i == lane ? 1 : 0;
+  solve_blocks<order, LowerLayout::by_rows, size, 1>(l, 0, blocks / 2, blocks, left, store);
+
+  // The zeros stay zeros only if the left half of L is finite. Otherwise column 0 is not finite by
+  // now, and the plain way gives the NaNs that 0 x infinity makes.
+  Tile<half, 2> both;
+  bool finite = true;
+#pragma unroll
+  for (int i = 0; i < half; ++i) {
+    both[i] = {left[i][0], i == lane ? 1.0F : 0.0F};
+    finite = finite && isfinite(left[i][0]);
+  }
+  if (__all_sync(all_lanes, finite)) {
+    return solve_columns<order, LowerLayout::by_rows, size, 2>(l, blocks, both, store, blocks / 2);
+  }
+#pragma unroll 1
+  for (int col = 0; col < size; col += half) {
+    const auto entry = [=](int i) -> float& { return out[i * size + col]; };
+#pragma unroll 1
+    for (int i = 0; i < size; ++i) entry(i) = i == lane + col ? 1 : 0;
+    solve_column_by_dots<LowerLayout::by_rows, size, order>(l, size, entry);
   }
 }
 
@@ -205,6 +256,10 @@ void invert_by_substitution(const View& l, const View& out, Index count, SolveOr
     auto* kernel = substitution_kernel<size, SolveOrder::sweep>;
     if (order == SolveOrder::blocked) kernel = substitution_kernel<size, SolveOrder::blocked>;
     if (order == SolveOrder::dot) kernel = substitution_kernel<size, SolveOrder::dot>;
+    const bool usual = params.n == usual_size && out.dtype == DType::float32 &&
+                       out.strides[out.ndim - 1] == 1 && out.strides[out.ndim - 2] == usual_size;
+    if (usual && order == SolveOrder::sweep) kernel = usual_kernel<SolveOrder::sweep>;
+    if (usual && order == SolveOrder::blocked) kernel = usual_kernel<SolveOrder::blocked>;
     Launcher(l.device, context)
         .launch(kernel, count, size / columns_each<size>, sizeof(SharedSquare<size>), params);
   });
