@@ -17,5 +17,6 @@
 #include "lastbit/rope.hpp"
 #include "lastbit/rope_tables.hpp"
 #include "lastbit/simulate.hpp"
+#include "lastbit/step.hpp"
 #include "lastbit/tri_inverse.hpp"
 #include "lastbit/view.hpp"

@@ -20,6 +20,7 @@ from ._ops.inverse.call import tri_inverse
 from ._ops.norm.call import gated_rms_norm, norm_rope
 from ._ops.positions.call import rope_positions
 from ._ops.rope.call import rope, rope_backward
+from ._ops.step.call import gdn_decode_step
 
 if TYPE_CHECKING:
     from . import checker, studies
@@ -56,6 +57,7 @@ __all__ = [
     "diff_captures",
     "gated_delta_rule",
     "gated_rms_norm",
+    "gdn_decode_step",
     "gdn_gates",
     "get_include",
     "norm_rope",

@@ -1,18 +1,13 @@
 // The gates and their oracle.
 #include "lastbit/gates.hpp"
 #include "oracle_call.hpp"
+#include "step.hpp"
 
 namespace lastbit::python {
 namespace {
 
 GateInputs gate_inputs_of(Record in) {
   return {in.view("a"), in.view("b"), in.view("A_log"), in.view("dt_bias")};
-}
-
-GateOptions gate_options_of(Record options) {
-  return {.softplus = options.choice<Softplus>("softplus"),
-          .lower_bound = options.optional_number("lower_bound"),
-          .beta_scale = options.number("beta_scale")};
 }
 
 py::tuple gates(Record inputs, Record option_fields) {
@@ -40,6 +35,12 @@ py::tuple gates_oracle(Record inputs, Record option_fields, Record settings) {
 }
 
 }  // namespace
+
+GateOptions gate_options_of(Record options) {
+  return {.softplus = options.choice<Softplus>("softplus"),
+          .lower_bound = options.optional_number("lower_bound"),
+          .beta_scale = options.number("beta_scale")};
+}
 
 void bind_gates(py::module_& module) {
   export_choices(module, "softplus", names_of(Softplus{}));

@@ -17,6 +17,7 @@ void bind_gdn_backward(py::module_& module);
 void bind_inverse(py::module_& module);
 void bind_norm(py::module_& module);
 void bind_rope(py::module_& module);
+void bind_step(py::module_& module);
 void bind_tables(py::module_& module);
 
 namespace {
@@ -71,6 +72,7 @@ PYBIND11_MODULE(_core, module) {
   bind_inverse(module);
   bind_norm(module);
   bind_rope(module);
+  bind_step(module);
   bind_tables(module);
   bind_tiles(module);
 }

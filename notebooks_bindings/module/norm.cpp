@@ -1,19 +1,13 @@
 // The norms and their oracles.
 #include "lastbit/norm.hpp"
 #include "oracle_call.hpp"
+#include "step.hpp"
 
 namespace lastbit::python {
 namespace {
 
 GatedNormInputs gated_inputs_of(Record in) {
   return {in.view("x"), in.view("gate"), in.view("weight")};
-}
-
-GatedNormOptions gated_options_of(Record options) {
-  return {.eps = options.number("eps"),
-          .activation = options.choice<Activation>("activation"),
-          .rounding = options.choice<NormRounding>("rounding"),
-          .profile = options.choice<Profile>("profile")};
 }
 
 NormRopeInputs norm_rope_inputs_of(Record in) {
@@ -80,6 +74,13 @@ py::tuple norm_rope_oracle(Record inputs, Record option_fields, Record settings)
 }
 
 }  // namespace
+
+GatedNormOptions gated_options_of(Record options) {
+  return {.eps = options.number("eps"),
+          .activation = options.choice<Activation>("activation"),
+          .rounding = options.choice<NormRounding>("rounding"),
+          .profile = options.choice<Profile>("profile")};
+}
 
 void bind_norm(py::module_& module) {
   export_choices(module, "activation", names_of(Activation{}));

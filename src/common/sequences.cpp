@@ -32,8 +32,8 @@ void check_offsets(const View& cu_seqlens, std::string_view whose, Index tokens)
 
 void check_slots(const View& state_indices, Index slots, Index padding_slot) {
   std::unordered_set<Index> seen;
-  for (Index i = 0; i < state_indices.shape[0]; ++i) {
-    const Index slot = load_index(state_indices, state_indices.offset(i));
+  for (Index i = 0; i < state_indices.size(); ++i) {
+    const Index slot = load_index(state_indices, state_indices.flat_offset(i, state_indices.ndim));
     if (slot < 0 || slot == padding_slot) continue;
     if (slot >= slots) {
       fail("state_indices: got ", slot, " at index ", i, ", wanted less than the pool's ", slots,

@@ -9,4 +9,9 @@ namespace lastbit {
 
 ConvProblem conv_problem(const ConvInputs& inputs, const ConvOutputs& outputs, Floats floats);
 
+/// torch's own kernel starts each sum from the bias. cuDNN, which gets wide FP16 calls, does not.
+inline bool adds_bias_last(const ConvInputs& in) {
+  return in.bias.given() && in.weight.dtype == DType::float16 && in.x.shape[1] >= 32;
+}
+
 }  // namespace lastbit

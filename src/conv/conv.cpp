@@ -10,11 +10,6 @@
 namespace lastbit {
 namespace {
 
-/// torch's own kernel starts each sum from the bias. cuDNN, which gets wide FP16 calls, does not.
-bool adds_bias_last(const ConvInputs& in) {
-  return in.bias.given() && in.weight.dtype == DType::float16 && in.x.shape[1] >= 32;
-}
-
 void protect_outputs(Call& call, const ConvProblem& problem) {
   call.protect(problem.out.out);
   if (!problem.in.state_indices.given()) {

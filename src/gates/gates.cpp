@@ -1,7 +1,5 @@
 #include "lastbit/gates.hpp"
 
-#include <cmath>
-
 #include "kernels/cpu/gates/gates.hpp"
 #include "kernels/cuda/gates/gates.hpp"
 #include "oracle/gates/gates.hpp"
@@ -9,6 +7,7 @@
 #include "src/common/layouts.hpp"
 #include "src/common/on_gpu.hpp"
 #include "src/common/oracle_checks.hpp"
+#include "src/gates/arguments.hpp"
 
 namespace lastbit {
 namespace {
@@ -19,19 +18,9 @@ View with_channel_axis(View view, bool has_one) {
   return with_ndim(view, 4);
 }
 
-void check_options(const GateOptions& options) {
-  require_enum("softplus", options.softplus);
-  if (options.lower_bound && !std::isfinite(*options.lower_bound)) {
-    fail("lower_bound: got ", *options.lower_bound, ", wanted a finite number");
-  }
-  if (!std::isfinite(options.beta_scale)) {
-    fail("beta_scale: got ", options.beta_scale, ", wanted a finite number");
-  }
-}
-
 GatesProblem gates_problem(const GateInputs& in, const GateOutputs& out, const GateOptions& options,
                            Floats floats) {
-  check_options(options);
+  check_gate_options(options);
   const Arguments all{{"a", in.a},  {"b", in.b},       {"A_log", in.a_log}, {"dt_bias", in.dt_bias},
                       {"g", out.g}, {"beta", out.beta}};
   require_given(all);

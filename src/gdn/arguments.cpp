@@ -1,41 +1,12 @@
 #include <algorithm>
 #include <cmath>
-#include <unordered_set>
 
 #include "src/gdn/arguments.hpp"
 
+#include "src/common/sequences.hpp"
+
 namespace lastbit {
 namespace {
-
-void check_offsets(const View& offsets, Index tokens) {
-  Index previous = 0;
-  for (Index i = 0; i < offsets.shape[0]; ++i) {
-    const Index value = load_index(offsets, offsets.offset(i));
-    const bool last = i + 1 == offsets.shape[0];
-    if (value < previous || value > tokens || (i == 0 && value != 0) || (last && value != tokens)) {
-      fail("cu_seqlens: got ", value, " at index ", i, ", wanted offsets that rise from 0 to the ",
-           tokens, " tokens of q");
-    }
-    previous = value;
-  }
-}
-
-void check_slots(const GdnProblem& problem) {
-  const View& indices = problem.in.state_indices;
-  const Index slots = problem.in.initial_state.shape[0];
-  const Index width = stores_each_token(problem.in) ? indices.shape[1] : 1;
-  std::unordered_set<Index> seen;
-  for (Index i = 0; i < indices.size(); ++i) {
-    const Index slot = problem.slot_after(i / width, i % width);
-    if (slot >= slots) {
-      fail("state_indices: got ", slot, " at index ", i / width, ", wanted less than the pool's ",
-           slots, " slots, or a negative number for padding");
-    }
-    if (slot >= 0 && !seen.insert(slot).second) {
-      fail("state_indices: got slot ", slot, " twice, wanted each slot once");
-    }
-  }
-}
 
 void check_speculation(const GdnProblem& problem) {
   const Index width = problem.in.state_indices.shape[1];
@@ -75,17 +46,6 @@ void check_pool_shapes(const GdnInputs& in, const GdnSizes& sizes) {
   }
 }
 
-Index count_sequences(const GdnInputs& in) {
-  if (!in.cu_seqlens.given()) return in.q.shape[0];
-  if (in.cu_seqlens.ndim != 1 || in.cu_seqlens.shape[0] == 0) {
-    fail("cu_seqlens: got shape ", shape_of(in.cu_seqlens), ", wanted [sequences + 1]");
-  }
-  if (in.q.shape[0] != 1) {
-    fail("q: got a batch of ", in.q.shape[0], ", wanted 1 with cu_seqlens");
-  }
-  return in.cu_seqlens.shape[0] - 1;
-}
-
 View transposed(View state) {
   std::swap(state.shape[2], state.shape[3]);
   std::swap(state.strides[2], state.strides[3]);
@@ -113,7 +73,7 @@ GdnSizes gdn_sizes(const GdnInputs& in) {
   require_ndim({"v", in.v}, 4, "[B, T, Hv, V]");
   const GdnSizes sizes{.batch = in.q.shape[0],
                        .tokens = in.q.shape[1],
-                       .sequences = count_sequences(in),
+                       .sequences = count_sequences({"q", in.q}, in.cu_seqlens),
                        .key_heads = in.q.shape[2],
                        .value_heads = in.v.shape[2],
                        .key_size = in.q.shape[3],
@@ -175,8 +135,9 @@ GdnSizes check_gdn_inputs(const GdnInputs& in, const GdnOptions& options, Floats
     fail("scale: got ", *options.scale, ", wanted a finite number");
   }
   if (device == cpu_device) {
-    if (in.cu_seqlens.given()) check_offsets(in.cu_seqlens, sizes.tokens);
-    if (in.state_indices.given()) check_slots({in, {}, sizes});
+    if (in.cu_seqlens.given()) check_offsets(in.cu_seqlens, "q", sizes.tokens);
+    if (in.state_indices.given())
+      check_slots(in.state_indices, in.initial_state.shape[0], in.pool.padding_slot);
     if (stores_each_token(in)) check_speculation({in, {}, sizes});
   }
   return sizes;
@@ -262,11 +223,7 @@ void protect_outputs(Call& call, const GdnProblem& problem) {
   const View& indices = problem.in.state_indices;
   for (Index i = 0; i < indices.size() && states.size() > 0; ++i) {
     const Index index = load_index(indices, indices.flat_offset(i, indices.ndim));
-    if (index < 0 || index == problem.in.pool.padding_slot) continue;
-    View slot = states;
-    slot.data = elements<char>(states) + states.offset(index) * size_of(states.dtype);
-    slot.shape[0] = 1;
-    call.protect_update(slot, slot);
+    if (index != problem.in.pool.padding_slot) protect_slot(call, states, index);
   }
 }
 

@@ -59,6 +59,87 @@ void check_refused(lastbit_status status, lastbit_status wanted, const char* why
   CHECK(lastbit_message() == doctest::Contains(why));
 }
 
+TEST_CASE("C ABI: a server's pool, in speculative decoding and in a layer's step") {
+  const Floats32 x({1, 2, 1, 4}, 1);
+  const Floats32 v({1, 2, 1, 6}, 2);
+  const Floats32 gates({1, 2, 1}, 3);
+  const std::array pool{Floats32({3, 1, 6, 4}, 4), Floats32({3, 1, 6, 4}, 4)};
+  const std::array out{Floats32({1, 2, 1, 6}), Floats32({1, 2, 1, 6})};
+  std::array<std::int64_t, 2> numbers{2, 1};
+  const lastbit_array slots{numbers.data(), LASTBIT_INT64, 2, {1, 2}, nullptr, LASTBIT_CPU};
+  const lastbit_array two{numbers.data(), LASTBIT_INT64, 1, {1}, nullptr, LASTBIT_CPU};
+  const View two_view = View::contiguous(numbers.data(), DType::int64, {1});
+  const std::int64_t padding = 2;
+  auto args = zeroed<lastbit_gdn_args>();
+  args.q = args.k = args.g = &x.c;  // a gate for each channel
+  args.v = &v.c;
+  args.beta = &gates.c;
+  args.initial_state = args.final_state = &pool[0].c;
+  args.out = &out[0].c;
+  args.state_indices = &slots;
+  args.accepted_tokens = &two;
+  args.padding_slot = &padding;
+  args.state_layout = LASTBIT_STATE_VK;
+  REQUIRE(lastbit_gated_delta_rule(&args, nullptr) == LASTBIT_OK);
+  gated_delta_rule({x.view,
+                    x.view,
+                    v.view,
+                    x.view,
+                    gates.view,
+                    pool[1].view,
+                    {},
+                    View::contiguous(numbers.data(), DType::int64, {1, 2}),
+                    two_view,
+                    {.layout = StateLayout::vk, .padding_slot = padding}},
+                   {out[1].view, pool[1].view});
+  check_equal(out[0], out[1]);
+  check_equal(pool[0], pool[1]);
+  args.state_dtype = LASTBIT_BFLOAT16;
+  check_refused(lastbit_gated_delta_rule(&args, nullptr), LASTBIT_TYPE_ERROR, "final_state");
+
+  const Floats32 mixed({1, 14}, 5);
+  const Floats32 a({1, 1}, 6);
+  const Floats32 z({1, 1, 6}, 7);
+  const Floats32 taps({14, 4}, 8);
+  const Floats32 of_head({1}, 9);
+  const Floats32 weight({6}, 10);
+  const std::array conv_pool{Floats32({3, 14, 4}, 11), Floats32({3, 14, 4}, 11)};
+  const std::array y{Floats32({1, 1, 6}), Floats32({1, 1, 6})};
+  auto step = zeroed<lastbit_step_args>();
+  step.x = &mixed.c;
+  step.a = step.b = &a.c;
+  step.z = &z.c;
+  step.conv_state = &conv_pool[0].c;
+  step.state = &pool[0].c;
+  step.conv_weight = &taps.c;
+  step.a_log = step.dt_bias = &of_head.c;
+  step.norm_weight = &weight.c;
+  step.state_indices = &two;
+  step.out = &y[0].c;
+  step.state_layout = LASTBIT_STATE_VK;
+  step.activation = LASTBIT_ACTIVATION_SIGMOID;
+  step.beta_scale = 2;
+  REQUIRE(lastbit_gdn_decode_step(&step, nullptr) == LASTBIT_OK);
+  gdn_decode_step({mixed.view,
+                   a.view,
+                   a.view,
+                   z.view,
+                   conv_pool[1].view,
+                   pool[1].view,
+                   taps.view,
+                   of_head.view,
+                   of_head.view,
+                   weight.view,
+                   {},
+                   two_view,
+                   {StateLayout::vk}},
+                  y[1].view, {{.beta_scale = 2}, {.activation = Activation::sigmoid}});
+  check_equal(y[0], y[1]);
+  check_equal(conv_pool[0], conv_pool[1]);
+  check_equal(pool[0], pool[1]);
+  check_refused(lastbit_gdn_decode_step(&step, &oracle_113), LASTBIT_VALUE_ERROR, "oracle_bits");
+}
+
 TEST_CASE("C ABI: rope, forward and backward") {
   const Floats32 q({2, 5, 3, 10}, 1);
   const Floats32 k({2, 5, 1, 10}, 2);

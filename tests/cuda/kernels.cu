@@ -142,6 +142,101 @@ TEST_CASE("the kernels with FLA's bits") {
   }
 }
 
+TEST_CASE("the kernel for long recurrent sequences") {
+  for (const Index keys : {64, 128, 130}) {
+    CAPTURE(keys);
+    check_gdn(recurrent_gated_delta_rule, {{1, 53, 1, 1, 2, keys, 33}});
+  }
+  check_gdn(recurrent_gated_delta_rule, {{1, 49, 3, 1, 2, 128, 64}},
+            Array::indices({0, 16, 16, 49}));
+}
+
+TEST_CASE("the kernels for a lone head and its lone chunk") {
+  // All of the 65,536 heads but the last row's are padding, and every row has the same inputs.
+  constexpr Index rows = 2048;
+  const GdnCase c{{1, 3, 1, 32, 32, 64, 64}};
+  std::vector<Index> slots(rows, -1);
+  slots.back() = 0;
+  const Array indices = Array::indices(slots);
+  const Array out(c.dtype, {rows, 3, 32, 64});
+  const auto run = [&](auto&& place, const Context& context) {
+    const auto in_each_row = [&](const View& row) {
+      View view = place(row);
+      view.shape[0] = rows;
+      view.strides[0] = 0;
+      return view;
+    };
+    const GdnOutputs outputs{place(out), place(c.state)};
+    chunk_gated_delta_rule({in_each_row(c.q),
+                            in_each_row(c.k),
+                            in_each_row(c.v),
+                            in_each_row(c.g),
+                            in_each_row(c.beta),
+                            outputs.final_state,
+                            {},
+                            place(indices)},
+                           outputs, {.l2norm = true}, context);
+    return outputs;
+  };
+  Gpu gpu;
+  const GdnOutputs kernel = run(gpu, gpu.context());
+  const GdnOutputs twin = run([](const View& view) { return view; }, {});
+  Gpu::check_equals(kernel.out, twin.out);
+  Gpu::check_equals(kernel.final_state, twin.final_state);
+}
+
+TEST_CASE("speculative decoding in a server's pool") {
+  for (const Index keys : {128, 64}) {
+    const GdnCase c{{2, 2, 2, 1, 2, keys, 128}};
+    const Array pool = Array::random(DType::bfloat16, {5, 2, 128, keys}, {7});
+    const Array slots = Array::of<Index>(DType::int64, {2, 2}, {4, 1, 0, 3});
+    const Array accepted = Array::indices({1, 2});
+    const PoolFormat format{StateLayout::vk, DType::bfloat16, 0};
+    Gpu gpu;
+    const GdnOutputs outputs{gpu(c.out), gpu(pool)};
+    recurrent_gated_delta_rule({gpu(c.q),
+                                gpu(c.k),
+                                gpu(c.v),
+                                gpu(c.g),
+                                gpu(c.beta),
+                                outputs.final_state,
+                                {},
+                                gpu(slots),
+                                gpu(accepted),
+                                format},
+                               outputs, {.l2norm = true}, gpu.context());
+    recurrent_gated_delta_rule({c.q, c.k, c.v, c.g, c.beta, pool, {}, slots, accepted, format},
+                               {c.out, pool}, {.l2norm = true});
+    Gpu::check_equals(outputs.out, c.out);
+    Gpu::check_equals(outputs.final_state, pool);
+  }
+}
+
+TEST_CASE("the decode step's kernel") {
+  constexpr DType dtype = DType::bfloat16;
+  constexpr Index channels = (2 * 2 + 6) * 128;
+  const std::array arrays{Array::random(dtype, {2, channels}, {1}),
+                          Array::random(dtype, {2, 6}, {2}),
+                          Array::random(dtype, {2, 6}, {3}),
+                          Array::random(dtype, {2, 6, 128}, {4}),
+                          Array::random(dtype, {2, channels, 4}, {5}),
+                          Array::random(DType::float32, {2, 6, 128, 128}, {6}),
+                          Array::random(dtype, {channels, 4}, {7}),
+                          Array::random(dtype, {6}, {8}),
+                          Array::random(dtype, {6}, {9}),
+                          Array::random(dtype, {128}, {10})};
+  const Array y(dtype, {2, 6, 128});
+  Gpu gpu;
+  const auto kernel = std::apply([&](const auto&... x) { return StepInputs{gpu(x)...}; }, arrays);
+  const auto twin = std::apply([](const auto&... x) { return StepInputs{x...}; }, arrays);
+  const View out = gpu(y);
+  gdn_decode_step(kernel, out, {}, gpu.context());
+  gdn_decode_step(twin, y);
+  Gpu::check_equals(out, y);
+  Gpu::check_equals(kernel.conv_state, twin.conv_state);
+  Gpu::check_equals(kernel.state, twin.state);
+}
+
 TEST_CASE("the RoPE kernel") {
   for (const DType dtype : float_dtypes) {
     for (const Index size : {64, 37}) {

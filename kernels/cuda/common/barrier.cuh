@@ -1,4 +1,4 @@
-// Barriers for some of a block's warps, as kernels need whose warps have different jobs.
+// Barriers for some of a block's warps, and for several blocks.
 #pragma once
 
 namespace lastbit::cuda {
@@ -24,5 +24,14 @@ struct NamedBarrier {
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(threads) : "memory");
   }
 };
+
+/// A `__syncthreads` of all the blocks in this one's cluster. Before Hopper a cluster is one block.
+__device__ __forceinline__ void sync_cluster() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
 
 }  // namespace lastbit::cuda

@@ -96,7 +96,7 @@ void* Launcher::scratch(std::size_t bytes) {
 }
 
 void Launcher::launch_untyped(const void* kernel, Index blocks, int threads,
-                              std::size_t shared_bytes, const void* params) const {
+                              std::size_t shared_bytes, const void* params, int cluster) const {
   if (blocks == 0) return;
   if (blocks > std::numeric_limits<int>::max()) {
     throw ValueError("got work for " + std::to_string(blocks) +
@@ -106,9 +106,15 @@ void Launcher::launch_untyped(const void* kernel, Index blocks, int threads,
     allow_shared_memory(kernel, device_, static_cast<int>(shared_bytes));
   }
   void* argument = const_cast<void*>(params);
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), &argument,
-                         shared_bytes, static_cast<cudaStream_t>(context_.stream)),
-        "launching a kernel");
+  cudaLaunchAttribute clusters{.id = cudaLaunchAttributeClusterDimension};
+  clusters.val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(blocks)),
+                                  .blockDim = dim3(threads),
+                                  .dynamicSmemBytes = shared_bytes,
+                                  .stream = static_cast<cudaStream_t>(context_.stream),
+                                  .attrs = &clusters,
+                                  .numAttrs = cluster > 1 ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }
 
 }  // namespace lastbit::cuda

@@ -34,16 +34,18 @@ class Launcher {
   /// Memory for this call's kernels. Call it once at most.
   void* scratch(std::size_t bytes);
 
-  /// Launches a one-dimensional grid; an empty one is no error.
+  /// Launches a one-dimensional grid; an empty one is no error. Clusters of more than one block
+  /// need Hopper.
   template <class Params>
   void launch(void (*kernel)(Params), Index blocks, int threads, std::size_t shared_bytes,
-              const Params& params) const {
-    launch_untyped(reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes, &params);
+              const Params& params, int cluster = 1) const {
+    launch_untyped(reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes, &params,
+                   cluster);
   }
 
  private:
   void launch_untyped(const void* kernel, Index blocks, int threads, std::size_t shared_bytes,
-                      const void* params) const;
+                      const void* params, int cluster) const;
 
   const Context& context_;
   int device_;

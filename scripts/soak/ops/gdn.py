@@ -1,8 +1,9 @@
 """Both forms of the gated delta rule."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from draws import DTYPES, Call, Draws, Tensors, eager_function
@@ -38,15 +39,19 @@ def prefill(draws: Draws) -> Call:
     return _call(draws, "chunk_gated_delta_rule", sizes, matrices * widest)
 
 
-def decode(draws: Draws) -> Call:
+def decode(draws: Draws, channel_gates: bool = False) -> Call:
     key_size, value_size = draws.choice(HEAD_SIZES), draws.choice(HEAD_SIZES)
     states = draws.count(draws.elements() // (key_size * value_size))
     heads, batch = draws.factors(states, 128)
-    sizes = Sizes(batch, [draws.choice((1, 1, draws.size(9)))], heads, key_size, value_size)
-    return _call(draws, "recurrent_gated_delta_rule", sizes, states * key_size * value_size)
+    sizes = Sizes(batch, [draws.choice((1, 1, draws.size(40)))], heads, key_size, value_size)
+    return _call(
+        draws, "recurrent_gated_delta_rule", sizes, states * key_size * value_size, channel_gates
+    )
 
 
-def _call(draws: Draws, rule: str, sizes: Sizes, elements: int) -> Call:
+def _call(
+    draws: Draws, rule: str, sizes: Sizes, elements: int, channel_gates: bool = False
+) -> Call:
     group, key_heads = draws.factors(sizes.heads, 4)
     dtype = draws.choice(DTYPES)
     decay = draws.choice((0, 0.01, 0.01, 0.3, 2, 16, 16, 200))
@@ -72,7 +77,9 @@ def _call(draws: Draws, rule: str, sizes: Sizes, elements: int) -> Call:
             "q": tokens(key_heads, sizes.key_size, spread),
             "k": tokens(key_heads, sizes.key_size, spread),
             "v": tokens(sizes.heads, sizes.value_size, magnitude),
-            "g": -draws.normal(gates, torch.float32, decay).abs(),
+            "g": -draws.normal(
+                (*gates, sizes.key_size) if channel_gates else gates, torch.float32, decay
+            ).abs(),
             "beta": draws.normal(gates, dtype).sigmoid(),
         }
         states = (sizes.batch * len(sizes.lengths), sizes.heads)
@@ -97,7 +104,11 @@ def _call(draws: Draws, rule: str, sizes: Sizes, elements: int) -> Call:
         initial = x.get("initial_state")
         if packed and initial is not None:
             initial = initial[n : n + 1]
-        return eager_function(f"torch_{rule}")(q, k, v, g, beta, initial_state=initial, **options)
+        if channel_gates:
+            body = eager_function("recurrent_kimi_delta_attention", "kimi_linear")
+        else:
+            body = eager_function(f"torch_{rule}")
+        return body(q, k, v, g, beta, initial_state=initial, **options)
 
     def eager(x: Tensors) -> Sequence[torch.Tensor]:
         if not packed:
@@ -113,4 +124,6 @@ def _call(draws: Draws, rule: str, sizes: Sizes, elements: int) -> Call:
     return Call(shape, details, elements, inputs, ours, eager, finite_only=True)
 
 
-DRAWS = {"prefill": prefill, "decode": decode}
+DRAWS: dict[str, Callable[[Draws], Call]] = {"prefill": prefill, "decode": decode}
+if lb.profile_for() == "hf-5.17-hopper" and hasattr(lb, "gdn_decode_step"):  # not in lastbit 0.1
+    DRAWS["channel_decode"] = partial(decode, channel_gates=True)

@@ -85,3 +85,13 @@ def test_torchs_order_is_promised_at_64_only():
 def test_bad_input_is_named(l, keywords, error, message):
     with pytest.raises(error, match=message):
         lb.tri_inverse(l, **keywords)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["torch", "substitution"])
+def test_the_kernel_that_skips_zeros_still_makes_the_twins_nans(method):
+    l = 0.1 * torch.randn(12, 64, 64, generator=torch.Generator().manual_seed(0))
+    for matrix, place in enumerate([(1, 0), (31, 30), (32, 31), (63, 0), (63, 31), (40, 33)]):
+        l[matrix][place] = torch.inf
+    l[6] *= 1e12  # it overflows
+    lb.assert_bit_equal(lb.tri_inverse(l.cuda(), method=method), lb.tri_inverse(l, method=method))

@@ -31,8 +31,8 @@ constexpr int block_threads = (state_warps + helper_warps) * warp_size;
 __device__ __forceinline__ void swap_stages() { NamedBarrier<block_threads>{0}.sync(); }
 
 template <class T>
-__device__ __forceinline__ T& as(char* address) {
-  return *reinterpret_cast<T*>(address);
+__device__ __forceinline__ T& as(void* address) {
+  return *static_cast<T*>(address);
 }
 
 /// q or k, sorted by part so that a thread loads 4 of its rows at once. The padding puts the parts

@@ -20,6 +20,7 @@ from lastbit._ops.spec import (
     copying,
     peer,
 )
+from lastbit._ops.step.benchmark import STEP_ROWS
 
 from . import call, cases, oracle
 
@@ -221,7 +222,7 @@ _DECODE = Mode(
     eager=eager_decode,
     draw=partial(_draw, prefill=False),
     recorded=list(_recorded(3, 20)),
-    benchmarks=list(_and_with_flas_bits(_DECODE_ROWS)),
+    benchmarks=[*_and_with_flas_bits(_DECODE_ROWS), *STEP_ROWS],
     peers=_decode_peers,
     headline=lambda n: Headline("GDN decode", f"B{n // 128}, 32 heads of 128", _step(n // 128)),
     options={"output_final_state": True},

@@ -1,0 +1,1 @@
+"""A GDN layer's decode step, made of four ops."""
