@@ -41,10 +41,8 @@ def hosted(name: str, fn: Source, *, isolate: bool) -> AbstractContextManager[Ho
         raise TypeError(f"{name}: got {type(fn).__name__}, wanted a function")
     if not isolate:
         return nullcontext(ThisProcess(fn))
-    import cloudpickle  # unlike pickle, it can send a lambda or a notebook's function
-
     try:
-        pickled = cloudpickle.dumps(fn)
+        pickled = _pickled(fn)
     except Exception as error:  # the user's objects may raise anything
         raise TypeError(
             f"{name}: got one that cannot be sent to a child process ({one_line(error)}), "
@@ -55,6 +53,22 @@ def hosted(name: str, fn: Source, *, isolate: bool) -> AbstractContextManager[Ho
 
 def child_for(text: str) -> Child:
     return Child(functools.partial(_named, text))
+
+
+def _pickled(fn: Function) -> bytes:
+    """cloudpickle sends a lambda or a notebook's function whole, and any other by its name. That
+    fails for a module that was made by hand or loaded from a path, so such a one goes whole too."""
+    import cloudpickle
+
+    module = sys.modules.get(getattr(fn, "__module__", None) or "")
+    package = module.__name__.partition(".")[0] if module else "__main__"
+    if package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path):
+        return bytes(cloudpickle.dumps(fn))
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(fn))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
 
 
 def _unpickled(name: str, pickled: bytes) -> Host:
