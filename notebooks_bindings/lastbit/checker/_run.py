@@ -23,6 +23,8 @@ class Run:
         self._refused: set[tuple[str, int]] = set()
         self._served: set[tuple[str, int | str]] = set()
         """Features, with the regimes and with the dtypes in which a case has returned."""
+        self._undecided: dict[tuple[str, int], Outcome] = {}
+        """Refusals that are failures if their feature turns out to be served."""
 
     def suite(self, own: Sequence[Trial], advance: Callable[[float], None]) -> list[Outcome]:
         """The outcomes that count, of the suite and of the user's own cases."""
@@ -33,6 +35,7 @@ class Run:
         for i, settings in enumerate(op.singles):
             singles.append(self._outcome(settings))
             advance(i / total)
+        singles += [o for key, o in self._undecided.items() if key in self._served]
         outcomes = [o for o in singles if o] + [self.kernel.call(trial) for trial in own]
         # Backwards, so that each case follows another one than before, and meets what that left.
         for outcome in reversed(outcomes):
@@ -84,6 +87,9 @@ class Run:
             self._served.update((f, key) for f in optional for key in (regime, trial.dtype))
         if not outcome.refused:
             return outcome
+        if new and not all(level.decides for _, level in op.space.levels(settings)):
+            self._undecided[new[0], regime] = outcome
+            return None
         if new and not piecemeal:
             self._refused.add((new[0], regime))
         in_this_dtype = [f for f in optional if (f, trial.dtype) not in self._served]

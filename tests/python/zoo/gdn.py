@@ -236,6 +236,20 @@ def pooled(padding_slot=None, least=0):
     return fn
 
 
+def packing_needs_states(q, k, v, cu_seqlens=None, **options):
+    assert cu_seqlens is None or options["initial_state"] is not None
+    return packing()(q, k, v, cu_seqlens=cu_seqlens, **options)
+
+
+def gate_optional(gradient_without_gate=same):
+    def fn(q, k, v, g, beta, **options):
+        if g is None:
+            g, k = torch.zeros(beta.shape), with_gradient(k, gradient_without_gate)
+        return plain(q, k, v, g, beta, **options)
+
+    return fn
+
+
 def state_in_place(q, k, v, initial_state, **options):
     given = None if initial_state is None else initial_state.clone()
     out, state = plain(q, k, v, initial_state=given, **options)
@@ -301,6 +315,7 @@ SOUND = [
     specimen("always-normalises", always_normalising, conventions={"l2norm": "always"}),
     specimen("rms-norm", kernel(norm=rms_norm), conventions={"epsilon": "mean 1e-6"}),
     specimen("slot-0-pads", pooled(least=1), conventions={"padding_slot": 0}),
+    specimen("gate-optional", gate_optional(), supports="no_gate"),
     specimen("beta-doubled", changed(beta=lambda x: 2 * x), conventions={"beta_factor": 2}),
 ]
 
@@ -494,6 +509,8 @@ FAULTY = [
         "formula: gate factor",
         dtypes="bfloat16",
     ),
+    specimen("packing-needs-states", packing_needs_states, "interface: raises"),
+    specimen("gradient-without-gate", gate_optional(lambda x: x / 2), "backward: scaled gradient"),
     specimen("gate-halved", changed(g=lambda g: g / 2), "convention: gate factor"),
     specimen("beta-complement", changed(beta=lambda x: 1 - x), "formula: beta form"),
     specimen("beta-late", changed(beta=lambda x: x.roll(1, 1)), "formula: beta shifted"),

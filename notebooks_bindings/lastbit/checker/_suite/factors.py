@@ -39,6 +39,9 @@ class Level:
     """The settings that go with it, unless a case has its own for those factors."""
     shows: str = ""
     """The structural property that a kernel has if it is right here."""
+    decides: bool = True
+    """Whether a kernel that refuses it is taken to lack its features. If not, a later level
+    decides, and the refusal is a failure if that one is served."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ EXTRAS: tuple[Settings, ...] = (
     {"backward": "yes", "grouping": "2", "tokens": 20, "rows": 1},
     {"backward": "yes", "packing": "ragged", "tokens": 70, "heads": 1},
     {"backward": "yes", "gates": "sum-112"},
+    {"backward": "yes", "gates": "absent", "tokens": 70, "rows": 1},
     {"state": "none", "rows": 32, "tokens": 1},  # the results are proportional to beta
     {"state": "none", "beta": "small"},
     {"state": "none", "l2norm": "off", "tokens": 7},
@@ -126,6 +127,7 @@ def _ways_to_call(op: Op) -> Iterator[Factor]:
         replace(
             packed("fresh", "on packed sequences without initial states", crossed=False),
             needs={"rows": 3, "state": "none"},
+            decides=False,
         ),
         packed("ragged", "on packed sequences of different lengths"),
         packed("equal", "on packed sequences of one length"),
@@ -278,7 +280,7 @@ def _has_gradients(op: Op, s: Settings) -> bool:
     return (
         dict(op.contract.conventions).keys() <= kept
         and not op.tries("channel_gates")
-        and s["gates"] in gates
+        and s["gates"] in (*gates, "absent")
         and s["keys"] in ("random", "near")
         and s["beta"] in ("usual", "high", "one", "float32")
         and (s["values"], s["norms"], s["zeros"]) == ("usual", "usual", "none")
@@ -391,7 +393,9 @@ def _tokens(op: Op, s: Settings, shape: tuple[int, int]) -> Arrays:
     # As in a model, a query leans toward its key. If q . k could cancel, so could a short case's
     # whole output, and its error would be a matter of luck.
     k = _unit(case["k"])
-    q = _unit(_unit(case["q"]) + np.float32(0.5) * k)
+    q = _unit(case["q"])
+    against = np.minimum(np.einsum("...i,...i", q, k), 0)[..., None]
+    q = _unit(q + (np.float32(0.5) - against) * k)
     if s["keys"] == "opposed":
         k[:, 1::2] *= -1
     arrays = {"q": q * _norms(op, s, "q", q), "k": k * _norms(op, s, "k", k)}
