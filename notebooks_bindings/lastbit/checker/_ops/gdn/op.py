@@ -343,6 +343,7 @@ class GatedDeltaRule(Op):
 
     def baselines(self, trial: Trial, precision: str) -> list[Baseline]:
         erratic = trial.family == "user" or trial.inputs["v"].shape[1] < self.stretch
+        erratic |= (trial.settings or {}).get("norms") == "tiny"  # its few long vectors dominate
         plans = baselines.plans(trial.dtype, precision, erratic=erratic)
         found: list[Baseline] = [partial(self._baseline, trial, plan) for plan in plans]
         for chunk_size in (16, 64) if trial.backward else ():

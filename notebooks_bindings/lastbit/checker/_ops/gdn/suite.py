@@ -259,6 +259,7 @@ def allows(op: Op, s: Settings) -> bool:
         s["keys"] != "random" and s["beta"] not in ("usual", "high"),
         s["keys"] != "random" and s["gates"] not in _MILD_GATES,
         s["norms"] == "tiny" and (s["values"] != "usual" or s["keys"] != "random"),
+        s["norms"] == "tiny" and s["gates"] not in _MILD_GATES,  # one token would make up a tile
         idle and (s["state"] == "none" or s["norms"] != "usual" or s["values"] != "usual"),
         idle and s["gates"] not in _MILD_GATES and s["tokens"] != 1,
     )
