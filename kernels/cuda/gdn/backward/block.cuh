@@ -11,6 +11,9 @@ namespace lastbit::cuda::backward {
 
 inline constexpr int block_warps = block_threads / warp_size;
 
+/// A thread's elements of a [64, 64] product.
+using Square = Fragment<chunk>;
+
 /// Shared memory that each step may use as it likes.
 union alignas(16) Workspace {
   Stages stages;
@@ -81,6 +84,7 @@ __device__ __noinline__ inline void load_tokens(const TokenView& view, Tokens to
   const Index first = tokens.offset(view, 0);
   const Index step = view.strides[1];
   if (!view.aligned) {
+#pragma unroll 1
     for (int i = threadIdx.x; i < chunk * cols; i += block_threads) {
       const int row = i / cols;
       const int col = i % cols;
@@ -105,31 +109,37 @@ __device__ __noinline__ inline void store_tokens(const TokenView& view, Tokens t
   const auto size = static_cast<int>(view.shape[3]);
   const Index first = tokens.offset(view, 0);
   const Index step = view.strides[1];
-  const Index stride = view.strides[3];
-  const bool aligned = view.aligned;
+  if (!view.aligned) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tokens.count * size; i += block_threads) {
+      const int row = i / size;
+      const int col = i % size;
+      const float x = arith::mul_rn(from.matrix[row][col], from.factor(row));
+      arith::store(view, first + row * step + col * view.strides[3], x);
+    }
+    __syncthreads();
+    return;
+  }
   arith::with_float_type(view.dtype, [&]<class T>(T) {
     T* to = elements<T>(view) + first;
-    for (int col = lane_index() * 4; col < size; col += tile_cols) {
-      for (int row = warp_index(); row < tokens.count; row += block_warps) {
-        const Floats<4> x = from.load(row, col);
-        if (aligned) {
-          store_floats(to + row * step + col, x);
-          continue;
-        }
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          if (col + j < size) to[row * step + (col + j) * stride] = arith::narrow<T>(x[j]);
-        }
-      }
-    }
+    const auto get = [&](int row, int col) {
+      return mul(from.matrix.load(row, col), from.factor(row));
+    };
+    for_rows(size, get, [&](int row, int col, const Floats<4>& x) {
+      if (row >= tokens.count) return;
+      using Word = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
+      __stwb(reinterpret_cast<Word*>(to + row * step + col),
+             __builtin_bit_cast(Word, Packed<T, 4>::of(x)));
+    });
   });
-  __syncthreads();
 }
 
 /// sums[i] is the sum, in `order`, of a[i][j] b[i][j] over the first `size` columns.
 __device__ __noinline__ inline void row_dots(arith::SumOrder order, int size, Matrix a, Operand b,
                                              Column& sums, Workspace& workspace) {
-  const auto terms = [&](int row, int col) { return mul(a.load(row, col), b.load(row, col)); };
+  const auto terms = [&](int row, int col) {
+    return mul(a.load(row, col), mul(b.matrix.load(row, col), b.factor(row)));
+  };
   if (size == tile_cols && order.load_width == arith::order_of_128.load_width) {
     // 8 lanes take a row. Each stands for torch's threads t, t + 8, t + 16 and t + 24, so the first
     // two steps of the fold need no shuffle.
@@ -224,9 +234,8 @@ struct Block {
   }
 
   /// a b^T for two matrices of 64 rows, in registers.
-  [[nodiscard]] __device__ __forceinline__ Fragment<chunk> square_product(const Operand& a,
-                                                                          const Operand& b,
-                                                                          int depth) const {
+  [[nodiscard]] __device__ __forceinline__ Square square_product(const Operand& a, const Operand& b,
+                                                                 int depth) const {
     return product_tile<Form::a_bt, chunk>(a, b, depth, workspace.stages);
   }
 

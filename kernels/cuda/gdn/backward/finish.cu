@@ -1,6 +1,5 @@
 // `finish`: the gradients of a chunk's tokens, once the scans have left its state and that state's
 // gradient. The names and the order of every sum are those of `ChunkGradients` in the twin.
-#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/gdn/backward/block.cuh"
 
 namespace lastbit::cuda::backward {
@@ -20,8 +19,7 @@ class Finish : Block {
     back_through_solves();
     back_through_decays();
     find_d_v();
-    find_d_k();
-    const float d_chunk_decay = sum_of_state();
+    const float d_chunk_decay = find_d_k();
     find_d_q();
     if (warp_index() == 0) find_d_g(d_chunk_decay);
     if (warp_index() == 1) find_d_beta();
@@ -51,17 +49,17 @@ class Finish : Block {
     const auto by_w = square_product(x, record.w(), key_size);
     const auto by_u = square_product(y, record.u(), value_size);
     const auto d_scores = square_product(record.d_out(), record.delta(), value_size);
-    const int col = d_scores.col(0);
+    const int col = Square::col(0);
     Tile<8, 4> qk;
     Tile<8, 4> kk;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      qk[i] = record.qk().load(d_scores.row(i), col);
-      kk[i] = record.kk().load(d_scores.row(i), col);
+      qk[i] = record.qk().load(Square::row(i), col);
+      kk[i] = record.kk().load(Square::row(i), col);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int row = d_scores.row(i);
+      const int row = Square::row(i);
       const Floats<4> decay = decays(row, col);
       Floats<4> d_l = add(negated(by_w.at(i, 0)), negated(by_u.at(i, 0)));
 #pragma unroll
@@ -94,8 +92,8 @@ class Finish : Block {
     row_dots(orders.beta_values, value_size, y, v, beta_by_v, workspace);
   }
 
-  /// From d_w_rhs in x.
-  __device__ __forceinline__ void find_d_k() const {
+  /// From d_w_rhs in x. Returns `sum_of_state`, which it takes while d_state is in the L2 cache.
+  __device__ __forceinline__ float find_d_k() const {
     const Operand k_beta{record.k(), scalars.beta};
     row_dots(arith::strided_sum_order, key_size, x, k_beta, start_by_w, workspace);
     // x = d_k_beta
@@ -106,6 +104,7 @@ class Finish : Block {
     // y = d_k_to_end
     multiply<Form::a_bt>(y, record.delta(), record.d_state(), value_size,
                          [](int, int, const auto& p) { return p; });
+    const float d_chunk_decay = sum_of_state();
     row_dots(orders.over_keys, key_size, y, record.k(), d_to_end, workspace);
     multiply<Form::at_b>(y, record.qk(), record.q(), chunk, [&](int row, int col, const auto& p) {
       return add(mul(y.load(row, col), scalars.to_end[row]), p);
@@ -114,6 +113,7 @@ class Finish : Block {
       return add(add(y.load(row, col), p), mul(x.load(row, col), scalars.beta[row]));
     });
     back_through_norm(window.k, scalars.k_norm, orders.key_norm, window.d_k, record.k_to_end());
+    return d_chunk_decay;
   }
 
   __device__ __forceinline__ void find_d_q() const {
@@ -153,20 +153,30 @@ class Finish : Block {
 
   /// The sum of d_state times state, in `orders.state`. Each thread stands for several of torch's.
   __device__ __forceinline__ float sum_of_state() const {
-    const auto [width, height] = orders.state;
+    const int width = orders.state.width;
+    const int height = orders.state.height;
     const int groups_per_row = (value_size + 3) / 4;
     const int groups = key_size * groups_per_row;
     auto& sums = workspace.thread_sums;
-    for (int thread = threadIdx.x; thread < width * height; thread += block_threads) {
-      Floats<4> accumulators{};
+    const auto find_thread_sums = [&](const auto& offset_of) {
+#pragma unroll 1
+      for (int thread = threadIdx.x; thread < width * height; thread += block_threads) {
+        Floats<4> accumulators{};
 #pragma unroll 8
-      for (int group = thread; group < groups; group += width * height) {
-        const int row = group / groups_per_row;
-        const int col = group % groups_per_row * 4;
-        accumulators =
-            add(accumulators, mul(record.d_state().load(row, col), record.state().load(row, col)));
+        for (int group = thread; group < groups; group += width * height) {
+          const int offset = offset_of(group);
+          accumulators = add(accumulators,
+                             mul(record.d_state().load(0, offset), record.state().load(0, offset)));
+        }
+        sums[thread] = chain(accumulators);
       }
-      sums[thread] = chain(accumulators);
+    };
+    if (value_size == record.value_cols) {
+      find_thread_sums([](int group) { return 4 * group; });
+    } else {
+      find_thread_sums([&](int group) {
+        return group / groups_per_row * record.value_cols + group % groups_per_row * 4;
+      });
     }
     __syncthreads();
     for (int half = width / 2; half > 0; half /= 2) {
@@ -236,21 +246,25 @@ __global__ void __launch_bounds__(block_threads)
   const Record first = window.record(c, key_head * heads);
   const Matrix sums = of_q ? first.w() : first.k_to_end();
   const TokenView& view = of_q ? window.d_q : window.d_k;
-  arith::with_float_type(view.dtype, [&]<class T>(T) {
-    assign(sums, first.key_cols, [&](int row, int col) {
-      // `arith::group_sum_order`: accumulator a chains heads a, a + 4, and so on.
-      Floats<4> total{};
-      for (int a = 0; a < 4; ++a) {
-        Floats<4> sum{};
-        for (int head = a; head < heads; head += 4) {
-          const Floats<4> x = load_floats<4>(sums[row] + col + head * first.floats());
-          sum = add(sum, each([](float element) { return arith::round_to<T>(element); }, x));
-        }
-        total = add(total, sum);
+  // `arith::group_sum_order`: accumulator a chains heads a, a + 4, and so on.
+  const auto group_sum = [&](int offset) {
+    Floats<4> total{};
+    for (int first_head = 0; first_head < std::min(heads, 4); ++first_head) {
+      Floats<4> sum{};
+#pragma unroll 1
+      for (int head = first_head; head < heads; head += 4) {
+        const Floats<4> x = load_floats<4>(sums.data + offset + head * first.floats());
+        sum =
+            add(sum, each([&](float element) { return arith::round_to(view.dtype, element); }, x));
       }
-      return total;
-    });
-  });
+      total = add(total, sum);
+    }
+    return total;
+  };
+  for (int i = 4 * threadIdx.x; i < chunk * sums.stride; i += 4 * block_threads) {
+    sums.store(0, i, group_sum(i));
+  }
+  __syncthreads();
   store_tokens(view, window.tokens(n, c, key_head), sums);
 }
 

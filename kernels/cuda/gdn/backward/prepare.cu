@@ -11,7 +11,7 @@ class Prepare : Block {
   using Block::Block;
 
   __device__ __forceinline__ void run() const {
-    if (warp_index() == 0) find_decays();
+    find_decays();
     load_keys();
     if (!window.for_checkpoint) {
       load_queries();
@@ -24,21 +24,22 @@ class Prepare : Block {
   }
 
  private:
-  /// By one warp, with no barrier.
+  /// The results are ready after the next barrier.
   __device__ __forceinline__ void find_decays() const {
-    const auto of_lane = [&](const View& view) {
-      const auto load = [&](int i) {
-        return i < tokens.count ? arith::load(view, tokens.offset(view, i)) : 0.0F;
-      };
-      return Floats<2>{load(lane_index()), load(lane_index() + warp_size)};
-    };
-    const Floats<2> beta = of_lane(window.problem.in.beta);
-    const Floats<2> gamma = warp_scan_of_64(of_lane(window.problem.in.g), orders.scan_width);
+    static_assert(block_threads == 2 * chunk);
+    const bool of_g = threadIdx.x < chunk;
+    const View& view = of_g ? window.problem.in.g : window.problem.in.beta;
+    const int token = threadIdx.x % chunk;
+    (of_g ? scalars.gamma : scalars.beta)[token] =
+        token < tokens.count ? arith::load(view, tokens.offset(view, token)) : 0.0F;
+    __syncthreads();
+    if (warp_index() > 0) return;
+    const Floats<2> g{scalars.gamma[lane_index()], scalars.gamma[lane_index() + warp_size]};
+    const Floats<2> gamma = warp_scan_of_64(g, orders.scan_width);
     const float last = __shfl_sync(all_lanes, gamma[1], warp_size - 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int i = lane_index() + half * warp_size;
-      scalars.beta[i] = beta[half];
       scalars.gamma[i] = gamma[half];
       scalars.from_start[i] = arith::cuda_exp(gamma[half]);
       scalars.to_end[i] = arith::cuda_exp(arith::sub_rn(last, gamma[half]));
@@ -70,7 +71,7 @@ class Prepare : Block {
         });
     const auto kk = square_product({x, scalars.beta}, x, key_size);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) record.kk().store(kk.row(i), kk.col(0), kk.at(i, 0));
+    for (int i = 0; i < 8; ++i) record.kk().store(Square::row(i), Square::col(0), kk.at(i, 0));
   }
 
   /// Leaves q in y.
@@ -88,9 +89,9 @@ class Prepare : Block {
     const auto qk = square_product(y, x, key_size);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int row = qk.row(i);
-      record.qk().store(row, qk.col(0), qk.at(i, 0));
-      record.scores().store(row, qk.col(0), mul(qk.at(i, 0), decays(row, qk.col(0))));
+      const int row = Square::row(i);
+      record.qk().store(row, Square::col(0), qk.at(i, 0));
+      record.scores().store(row, Square::col(0), mul(qk.at(i, 0), decays(row, Square::col(0))));
     }
   }
 

@@ -27,6 +27,7 @@ struct Operand {
   Matrix matrix;
   const float* scale = nullptr;
 
+  // NOLINTNEXTLINE(misc-explicit-constructor): a matrix is an operand as it is
   __device__ Operand(const Matrix& plain) : matrix(plain) {}
   __device__ Operand(const Matrix& rows, const Column& by) : matrix(rows), scale(by.data()) {}
 
@@ -34,6 +35,10 @@ struct Operand {
     if (scale == nullptr) return x;
     for (float& element : x) element = arith::mul_rn(element, scale[row]);
     return x;
+  }
+  /// For code that does not know whether there is a scale, and would branch between its loads.
+  [[nodiscard]] __device__ float factor(int row) const {
+    return scale == nullptr ? 1.0F : scale[row];
   }
   [[nodiscard]] __device__ Floats<4> load(int row, int col) const {
     return scaled(row, matrix.load(row, col));
@@ -81,6 +86,23 @@ class SliceInFlight {
   Tile<groups, 4> x_;
 };
 
+/// Calls `use(load(i))` for i from 0 to count - 1, in a loop of `unroll` steps, with each load one
+/// step early. A scheduler has only two warps here, too few to hide the latency of shared memory.
+template <int count, int unroll, class Load, class Use>
+__device__ __forceinline__ void run_ahead(const Load& load, const Use& use) {
+  static_assert(count % unroll == 0);
+  auto next = load(0);
+#pragma unroll 1
+  for (int first = 0; first < count; first += unroll) {
+#pragma unroll
+    for (int i = 1; i <= unroll; ++i) {
+      const auto now = next;
+      next = load(i < unroll ? first + i : std::min(first + i, count - 1));
+      use(now);
+    }
+  }
+}
+
 /// A thread's elements of a tile: two groups of 4 rows, by one or two groups of 4 columns.
 template <int cols>
 struct Fragment {
@@ -100,19 +122,25 @@ struct Fragment {
   }
 
   __device__ void add_products(const Slice<chunk>& left, const Slice<tile_cols>& right) {
-#pragma unroll 8
-    for (int k = 0; k < slice_depth; ++k) {
-      const std::array a{load_floats<4>(&left[k][row(0)]), load_floats<4>(&left[k][row(4)])};
+    struct Factors {
+      Tile<2, 4> a;
       Tile<col_groups, 4> b;
+    };
+    const auto load = [&](int k) {
+      Factors factors;
 #pragma unroll
-      for (int group = 0; group < col_groups; ++group)
-        b[group] = load_floats<4>(&right[k][col(group)]);
+      for (int i = 0; i < 2; ++i) factors.a[i] = load_in_order<4>(&left[k][row(4 * i)]);
+#pragma unroll
+      for (int j = 0; j < col_groups; ++j) factors.b[j] = load_in_order<4>(&right[k][col(j)]);
+      return factors;
+    };
+    run_ahead<slice_depth, 4>(load, [&](const Factors& factors) {
 #pragma unroll
       for (int step = 0; step < 32 * col_groups; ++step) {
         const auto [i, j] = serpentine(step, 4 * col_groups);
-        x[i][j] = arith::fma_rn(a[i / 4][i % 4], b[j / 4][j % 4], x[i][j]);
+        x[i][j] = arith::fma_rn(factors.a[i / 4][i % 4], factors.b[j / 4][j % 4], x[i][j]);
       }
-    }
+    });
   }
 };
 
@@ -157,7 +185,8 @@ __device__ __forceinline__ void product(const Operand& a, const Operand& b, int 
       const auto tile = product_tile<form, tile_cols>(a, b, depth, stages, row, col);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        emit(row + tile.row(i / 2), col + tile.col(i % 2), tile.at(i / 2, i % 2));
+        emit(row + Fragment<tile_cols>::row(i / 2), col + Fragment<tile_cols>::col(i % 2),
+             tile.at(i / 2, i % 2));
       }
     }
   }

@@ -58,17 +58,15 @@ class Scan {
 
   /// From row `index` of states [*, Hv, K, V]; zeros if there are none.
   __device__ void load_state(const View& view, Index index) const {
-    for_state([&](int row, int col, float& x) {
-      const bool inside = row < view.shape[2] && col < view.shape[3];
-      x = inside ? arith::load(view, view.offset(index, head_, row, col)) : 0.0F;
+    for_state(view, index, [](float& x, const auto* element, bool inside) {
+      x = inside ? arith::widen(*element) : 0.0F;
     });
   }
 
   __device__ void store_state(const View& view, Index index) const {
     __syncthreads();
-    for_state([&](int row, int col, float x) {
-      if (row >= view.shape[2] || col >= view.shape[3]) return;
-      arith::store(view, view.offset(index, head_, row, col), x);
+    for_state(view, index, []<class T>(float x, T* element, bool inside) {
+      if (inside) *element = arith::narrow<T>(x);
     });
   }
 
@@ -76,20 +74,28 @@ class Scan {
   static constexpr bool back = direction == Direction::back;
   using Shared = ScanShared<key_cols>;
 
+  /// Calls `visit(x, element, inside)` with each x of the block's state, and its place in `view`.
   template <class Visit>
-  __device__ __forceinline__ void for_state(const Visit& visit) const {
+  __device__ __forceinline__ void for_state(const View& view, Index index,
+                                            const Visit& visit) const {
     const int col = threadIdx.x % scan_cols;
-#pragma unroll 4
-    for (int row = threadIdx.x / scan_cols; row < key_cols; row += block_threads / scan_cols) {
-      visit(row, first_col_ + col, shared_.state[row][col]);
-    }
+    const int rows = first_col_ + col < view.shape[3] ? static_cast<int>(view.shape[2]) : 0;
+    const Index step = view.strides[2];
+    arith::with_float_type(view.dtype, [&]<class T>(T) {
+      T* column = elements<T>(view) + view.offset(index, head_, 0, first_col_ + col);
+#pragma unroll 16
+      for (int i = 0; i < key_cols; i += block_threads / scan_cols) {
+        const int row = i + threadIdx.x / scan_cols;
+        visit(shared_.state[row][col], column + row * step, row < rows);
+      }
+    });
   }
 
   __device__ static Matrix reader_of(const Record& record) {
     return back ? record.k_to_end() : record.w();
   }
 
-  __device__ __forceinline__ static void start_copy(const Matrix& from, typename Shared::Left& to) {
+  __device__ __forceinline__ static void start_copy(const Matrix& from, auto& to) {
     constexpr int threads_per_row = key_cols / 4;
     const int col = threadIdx.x % threads_per_row * 4;
 #pragma unroll

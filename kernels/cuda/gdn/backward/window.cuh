@@ -34,7 +34,10 @@ struct Matrix {
     return load_floats<4>((*this)[row] + col);
   }
   __device__ void store(int row, int col, const Floats<4>& x) const {
-    store_floats((*this)[row] + col, x);
+    float* to = (*this)[row] + col;
+    if (__isShared(data) != 0) return store_floats(to, x);
+    // nvcc splits many plain stores to global memory into one for each float, but never this.
+    __stwb(reinterpret_cast<float4*>(to), float4{x[0], x[1], x[2], x[3]});
   }
 };
 
@@ -116,6 +119,7 @@ struct Tokens {
 struct TokenView : View {
   bool aligned;
 
+  // NOLINTNEXTLINE(misc-explicit-constructor): it only adds what the view implies
   TokenView(const View& view) : View(view), aligned(moves_in_groups(view, 4)) {}
 };
 
