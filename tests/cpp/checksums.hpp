@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "kernels/arith/approximate.hpp"
 #include "kernels/arith/exp.hpp"
 #include "kernels/arith/log.hpp"
 #include "kernels/arith/rsqrt.hpp"
@@ -12,7 +13,8 @@
 
 namespace lastbit::test {
 
-inline constexpr std::array function_names{"expf", "rsqrtf", "sinf", "cosf", "logf", "log1pf"};
+inline constexpr std::array function_names{
+    "expf", "rsqrtf", "sinf", "cosf", "logf", "log1pf", "ex2.approx", "sqrt.approx", "rcp.approx"};
 
 /// The recording takes every 257th input, in ranges of 2^26 inputs.
 inline constexpr std::uint32_t recorded_step = 257;
@@ -25,7 +27,11 @@ LASTBIT_HD float model(int function, float x) {
     case 2: return arith::cuda_sin(x);
     case 3: return arith::cuda_cos(x);
     case 4: return arith::cuda_log(x);
-    default: return arith::cuda_log1p(x);
+    case 5: return arith::cuda_log1p(x);
+    // On the GPU these are CUDA's own: one instruction each.
+    case 6: return arith::ex2_approx(x);
+    case 7: return arith::sqrt_approx(x);
+    default: return arith::rcp_approx(x);
   }
 }
 

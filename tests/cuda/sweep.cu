@@ -35,7 +35,7 @@ __global__ void checksum_kernel(int function, int bits, std::uint32_t step, Word
       case 3: y = cosf(x); break;
       case 4: y = logf(x); break;
       case 5: y = log1pf(x); break;
-      default: y = model(function - function_count, x);
+      default: y = model(function % function_count, x);
     }
     sum += checksum_term(input, y);
   }
