@@ -25,12 +25,14 @@ struct NamedBarrier {
   }
 };
 
-/// A `__syncthreads` of all the blocks in this one's cluster. Before Hopper a cluster is one block.
+/// A `__syncthreads` that also waits for the other blocks of this one's cluster. It has no fence
+/// between the blocks, which would wait for every load in flight. So it tells a block only that the
+/// others have the values which they have used. Before Hopper a cluster is one block.
 __device__ __forceinline__ void sync_cluster() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-#else
   __syncthreads();
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 #endif
 }
 
