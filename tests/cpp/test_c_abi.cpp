@@ -264,10 +264,18 @@ TEST_CASE("C ABI: the gated delta rule, and whether it promises parity") {
   const std::array out{Floats32({1, 20, 2, 64}), Floats32({1, 20, 2, 64})};
   const std::array state{Floats32({1, 2, 64, 64}), Floats32({1, 2, 64, 64})};
   std::int32_t parity = -1;
-  lastbit_gdn_args args{
-      sizeof args, &q.c,    &k.c,      &v.c,        &g.c,    &beta.c, &initial.c,
-      nullptr,     nullptr, &out[0].c, &state[0].c, &parity, 0,       LASTBIT_RULE_AS_HF,
-      0,           1,       0};
+  lastbit_gdn_args args{};
+  args.size = sizeof args;
+  args.q = &q.c;
+  args.k = &k.c;
+  args.v = &v.c;
+  args.g = &g.c;
+  args.beta = &beta.c;
+  args.initial_state = &initial.c;
+  args.out = &out[0].c;
+  args.final_state = &state[0].c;
+  args.parity = &parity;
+  args.l2norm = 1;
   const GdnInputs in{q.view, k.view, v.view, g.view, beta.view, initial.view};
   const GdnOutputs outputs{out[1].view, state[1].view};
   const auto agrees = [&](const lastbit_options* options) {
