@@ -72,7 +72,7 @@ void evaluate_norm_rope(const NormRopeProblem& problem, const NormRopeOptions& o
   std::array sinks{Sink({rope.operands[0].out, errors[0]}),
                    Sink({rope.operands[1].out, errors[1]})};
   const Index q_rows = row_count(rope.operands[0].in);
-  evaluate(precision, {&sinks[0], &sinks[1]}, [&]<class S>(const S&) {
+  evaluate(precision, {&sinks.front(), &sinks.back()}, [&]<class S>(const S&) {
     const auto work = [&](Index begin, Index end, Ticker&) {
       for (Index task = begin; task < end; ++task) {
         const int which = task < q_rows ? 0 : 1;

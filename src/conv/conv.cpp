@@ -29,8 +29,13 @@ Parity conv_parity(const ConvInputs& inputs) {
   // The strides of a single token can make torch take it for an image with its channels last.
   const bool like_an_image = x.shape[2] == 1 && x.strides[2] > 1 && !inputs.state.given();
   const bool huge = x.size() >= Index{1} << 30;
-  if (inputs.bias.given() && !adds_bias_last(inputs) && (like_an_image || huge)) {
-    return {"eager may give this shape to cuDNN, which adds a bias last"};
+  if (like_an_image || huge) {
+    if (inputs.bias.given() && !adds_bias_last(inputs)) {
+      return {"eager may give this shape to cuDNN, which adds a bias last"};
+    }
+    if (x.dtype == DType::float32) {
+      return {"eager may give this shape to cuDNN, which does not always keep FP32's precision"};
+    }
   }
   return {device_gap(x.device)};
 }

@@ -10,7 +10,6 @@ from contextvars import ContextVar
 
 DEFAULT_PROFILE = "hf-5.17-hopper"
 FLA_PROFILE = "fla-0.6-hopper"
-PROFILES = (DEFAULT_PROFILE, "hf-4.57-hopper", "invariant-1", FLA_PROFILE)
 NEWEST_READ = (5, 27)
 
 

@@ -28,6 +28,8 @@ def test_oracle_and_twin_against_eager_in_double(width, activation, device):
 def test_calls_that_eager_gives_to_cudnn_warn():
     with pytest.warns(lb.ParityWarning, match="adds a bias last"):
         lb.causal_conv1d(**make(tokens=1, with_bias=True))
+    with pytest.warns(lb.ParityWarning, match="FP32's precision"):
+        lb.causal_conv1d(torch.ones(255, 1, 2).mT, torch.ones(2, 4))
     with pytest.warns(lb.ParityWarning, match="one channel"):
         lb.causal_conv1d(**make(channels=1))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name, is_tensor
-from lastbit._base.profiles import DEFAULT_PROFILE, PROFILES
+from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._ops.gates.call import gdn_gates
 from lastbit._ops.gdn.call import GdnInputs, GdnOptions
 from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
@@ -102,7 +102,7 @@ class GatedDeltaRule(Op):
     }
     recipes: ClassVar[Mapping[str, str]] = {
         f"{profile}/{rule}": f"the profile {profile}, {use}"
-        for profile in PROFILES
+        for profile in _core.profiles
         for rule, use in _RULES.items()
     }
     eager_recipes = tuple(f"{DEFAULT_PROFILE}/{rule}" for rule in _RULES)

@@ -72,7 +72,7 @@ def label_of(table: Table, rope_type: str, axes: Array | None) -> Label | None:
     )
     angles = table.positions * table.frequencies
     off = np.abs(_turn(table.got, angles))
-    wrong = (off > table.noise).any(0)
+    wrong = np.asarray((off > table.noise).any(0))
     if not wrong.any():
         return Label("formula", f"{rope_type} magnitude".strip(), magnitude) if too_large else None
     also = f". Also, {magnitude}" if too_large else ""
