@@ -33,14 +33,15 @@ def _convolve(
 
 def _draw(rng: Random) -> Keywords:
     with_state = rng.random() < 0.5
-    tokens = rng.choice([1, 3] if with_state else [1, 2, 17, 300])
+    # Eager may give a single token without a state to cuDNN, which is outside the envelope.
+    tokens = rng.choice([1, 3] if with_state else [2, 3, 17, 300])
     return {
         "batch": rng.choice([1, 2, 8, 33]),
         "tokens": tokens,
         "channels": rng.choice([6, 64, 1536]),
         "width": rng.choice([2, 3, 4, 4, 4]),
         "with_state": with_state,
-        "with_bias": (with_state or tokens > 1) and rng.random() < 0.3,
+        "with_bias": rng.random() < 0.3,
     }
 
 
