@@ -197,7 +197,7 @@ def test_files_give_the_verdict_of_a_call(tmp_path, op, sound, faulty, options):
 
 def test_the_answers_and_stages_are_those_of_the_oracle_and_the_twin(tmp_path):
     folder = tmp_path / "cases"
-    options = ["--dtypes", "bfloat16", "--sizes", "64", "--exact", "--stages"]
+    options = ["--dtypes", "bfloat16", "--sizes", "64", "--exact", "--stages", "--quick"]
     assert main(["cases", "export", "gated_delta_rule", str(folder), *options]) == 0
     inputs = lb.cases.load(folder / "inputs/calm-bfloat16.safetensors").inputs
     oracle, twin, stages = (

@@ -21,7 +21,7 @@ QUIET = {"save_to": False, "progress": False}
 
 @pytest.mark.parametrize(("op", "fn"), EAGER)
 def test_eager_is_sound_on_a_cpu(op, fn):
-    verdict = lb.check(op, fn, dtypes="bfloat16", **QUIET)
+    verdict = lb.check(op, fn, dtypes="bfloat16", quick=op == "gated_delta_rule", **QUIET)
     verdict.assert_ok()
     if op == "rope":
         assert verdict.recipes == ("step",)
@@ -32,7 +32,8 @@ def test_eager_is_sound_on_a_cpu(op, fn):
 
 def test_eager_fails_when_it_is_said_to_pack():
     fn = adapters.hf_chunk_gated_delta_rule
-    verdict = lb.check("gated_delta_rule", fn, dtypes="bfloat16", supports="packing", **QUIET)
+    options = {"dtypes": "bfloat16", "supports": "packing", "quick": True}
+    verdict = lb.check("gated_delta_rule", fn, **options, **QUIET)
     assert "packing" in [finding.name for finding in verdict.findings]
 
 

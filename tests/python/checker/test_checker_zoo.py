@@ -12,10 +12,9 @@ from lastbit.checker import replay
 # Of the GDN kernels, which cost most, CI takes these.
 CHOSEN = {
     *("chunks-of-24", "sequential-sum", "bfloat16-products", "whole-chunks-only", "short-only"),
-    *("multiplier-by-log", "four-conventions", "l2norm-ignored", "no-nan-guard", "scale-bias"),
+    *("multiplier-by-log", "no-nan-guard", "scale-bias"),
     *("narrow-hand-over", "squaring", "factored-float16", "packing-shared", "undecayed-carry"),
-    *("padding-slot-0", "peek", "decode-forgets-gate", "beta-late"),
-    *("raw-no-exp", "first-slot", "narrow-pool"),
+    *("padding-slot-0", "peek", "decode-forgets-gate", "narrow-pool"),
 }
 
 

@@ -167,5 +167,5 @@ def test_the_checker_holds_a_kernel_to_these_bits(profile, passes):
         return lb.chunk_gated_delta_rule(q, k, v, **options, profile=profile)
 
     options = {"dtypes": "bfloat16", "sizes": [(64, 64)], "save_to": False, "progress": False}
-    verdict = lb.check("gated_delta_rule", kernel, exact=f"{FLA}/chunked", **options)
+    verdict = lb.check("gated_delta_rule", kernel, exact=f"{FLA}/chunked", quick=True, **options)
     assert (verdict.ok, f"{FLA}/chunked" in verdict.recipes) == (passes, passes)

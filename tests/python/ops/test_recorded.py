@@ -20,7 +20,13 @@ def label(entry):
     return f"{entry.profile} {entry.trial.name}"
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=label)
+def marked(entry):
+    """The profiles share the code that the large trials reach."""
+    slow = entry.large and entry.profile == "hf-4.57-hopper"
+    return pytest.param(entry, marks=[pytest.mark.slow] * slow, id=label(entry))
+
+
+@pytest.mark.parametrize("entry", [marked(entry) for entry in ENTRIES])
 def test_the_twin_has_the_recorded_bits(entry):
     assert entry.holds()
 

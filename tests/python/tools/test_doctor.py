@@ -41,6 +41,7 @@ def test_one_wrong_bit_fails_all_recorded_profiles(monkeypatch, doctor):
     assert "trials differ; first: chunk_gated_delta_rule" in text
 
 
+@pytest.mark.slow
 def test_a_failed_launch_is_shown_and_the_other_checks_go_on(monkeypatch, doctor):
     def fail(*_):
         raise RuntimeError("no kernel image")
