@@ -10,7 +10,7 @@ from lastbit import _cli
 from lastbit._base import machine, timing
 from lastbit._cli.bench import command
 from lastbit._evidence.trials import Trial
-from lastbit._ops.gdn import oracle, spec
+from lastbit._ops.gdn import benchmark, oracle
 
 ROWS = [row for _, row in command.workloads()]
 
@@ -56,6 +56,12 @@ def test_only_picks_rows_and_skip_drops_peers_but_never_lastbit(tmp_path):
     assert (code, statuses(found), found["not_run"]) == (0, [{"lastbit": "ok"}], [])
 
 
+def test_a_dash_prints_the_json_and_nothing_else(capsys):
+    assert _cli.main(["bench", "--only", "cpu rope", "--json", "-"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["rows"][0]["name"] in err
+
+
 def test_a_run_that_measured_nothing_fails(tmp_path):
     code, found = bench(tmp_path, "--only", "inverse")
     assert (code, found["rows"], len(found["not_run"])) == (1, [], 1)
@@ -64,8 +70,8 @@ def test_a_run_that_measured_nothing_fails(tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "error", "code", "expected"),
     [
-        (spec, "_token_loop", ModuleNotFoundError("peer"), 0, ["ok", "missing"]),
-        (spec, "_token_loop", OSError("broken\nat length"), 0, ["ok", "OSError: broken"]),
+        (benchmark, "_token_loop", ModuleNotFoundError("peer"), 0, ["ok", "missing"]),
+        (benchmark, "_token_loop", OSError("broken\nat length"), 0, ["ok", "OSError: broken"]),
         (oracle, "gated_delta_rule", OSError("broken"), 1, ["OSError: broken", "ok"]),
     ],
 )

@@ -1,10 +1,12 @@
-"""Times lastbit, HF eager, torch.compile, Liger, FLA and a plain copy of the same bytes, in one run
+"""Times lastbit, HF eager, the installed peers and a plain copy of the same bytes, in one run
 on random data. GPU rows need a GPU; the rows that start with "cpu" run anywhere."""
 
 import argparse
 import json
 import os
+import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from lastbit._base import eager, files, machine
@@ -16,6 +18,7 @@ from lastbit._ops.spec import Benchmark
 from .measure import Result, measure
 
 FORMAT = {"format": "lastbit-bench", "version": 1}
+_PEERS = ("fla-core", "liger-kernel", "flashinfer-python", "flash-qla")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="leave out the peers whose name contains TEXT; repeatable",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every number to FILE")
+    parser.add_argument("--json", metavar="FILE", help="write every number as JSON; - prints it")
 
 
 def workloads() -> list[tuple[str, Benchmark]]:
@@ -41,17 +44,22 @@ def workloads() -> list[tuple[str, Benchmark]]:
     return sorted(rows, key=lambda row: row[1].device == "cpu")
 
 
-def _cells(result: Result, ours: Result) -> dict[str, str]:
+def _ratio(time: float | None, ours: float | None, *spreads: float) -> str:
+    return f"{time / ours:.2f}" if time and ours and max(spreads) <= AGREEMENT else ""
+
+
+def _cells(result: Result, ours: Result, reference: str) -> dict[str, str]:
     time, graph, shares = result.microseconds, result.graph_microseconds, result.differing_shares
-    base = ours.microseconds
-    steady = max(result.spread, ours.spread) <= AGREEMENT
     return {
         "": result.contender,
         "time": duration(time, result.spread) if time else "",
-        "time / lastbit's": f"{time / base:.2f}" if time and base and steady else "",
+        "time / lastbit's": _ratio(time, ours.microseconds, result.spread, ours.spread),
         "graph replay": duration(graph, result.graph_spread) if graph else "",
+        "replay / lastbit's": _ratio(
+            graph, ours.graph_microseconds, result.graph_spread, ours.graph_spread
+        ),
         "peak memory": "" if result.peak_bytes is None else f"{result.peak_bytes / 2**20:.0f} MiB",
-        "bits off eager": ", ".join(f"{100 * share:.3g}%" for share in shares or ()),
+        f"bits off {reference}": ", ".join(f"{100 * share:.3g}%" for share in shares or ()),
         "note": "" if result.status == "ok" else result.status,
     }
 
@@ -65,30 +73,28 @@ def run(arguments: argparse.Namespace) -> int:
     if not chosen:
         names = "; ".join(workload.name for _, workload in workloads())
         raise ValueError(f"--only: got {arguments.only}, wanted a part of one of: {names}")
-    if arguments.json is not None:
-        files.prepare_file("--json", arguments.json)
+    if arguments.json not in (None, "-"):
+        files.prepare_file("--json", Path(arguments.json))
+    say = partial(print, file=sys.stderr if arguments.json == "-" else sys.stdout, flush=True)
 
     def wanted(name: str) -> bool:
         return name == "lastbit" or not any(text.lower() in name.lower() for text in arguments.skip)
 
-    versions = machine.versions("torch", "transformers", "triton", "fla-core", "liger-kernel")
-    print(
-        f"{gpu or 'No GPU'}, {os.cpu_count()} cores; " + ", ".join(map(" ".join, versions.items()))
-    )
+    versions = machine.versions("torch", "transformers", "triton", *_PEERS)
+    say(f"{gpu or 'No GPU'}, {os.cpu_count()} cores; " + ", ".join(map(" ".join, versions.items())))
     rows, left_out, failed = [], [], False
     for op, workload in chosen:
         if workload.device == "cuda" and gpu is None:
             left_out.append(workload.name)
             continue
-        results = measure(op, workload, wanted)
+        reference, results = measure(op, workload, wanted)
         failed |= results[0].status != "ok"
-        print(
-            f"\n{workload.name}\n{as_text([_cells(r, results[0]) for r in results])}",
-            flush=True,
+        say(f"\n{workload.name}\n{as_text([_cells(r, results[0], reference) for r in results])}")
+        rows.append(
+            {"name": workload.name, "reference": reference, "results": list(map(asdict, results))}
         )
-        rows.append({"name": workload.name, "results": [asdict(result) for result in results]})
     if left_out:
-        print(f"\nNot run, for want of a GPU and a CUDA build: {'; '.join(left_out)}")
+        say(f"\nNot run, for want of a GPU and a CUDA build: {'; '.join(left_out)}")
     if arguments.json is not None:
         found = {
             "gpu": gpu,
@@ -97,5 +103,9 @@ def run(arguments: argparse.Namespace) -> int:
             "rows": rows,
             "not_run": left_out,
         }
-        files.write_text(arguments.json, json.dumps(FORMAT | found, indent=1) + "\n")
+        text = json.dumps(FORMAT | found, indent=1)
+        if arguments.json == "-":
+            print(text)
+        else:
+            files.write_text(Path(arguments.json), text + "\n")
     return 1 if failed or not rows else 0

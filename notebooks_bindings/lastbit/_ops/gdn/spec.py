@@ -1,28 +1,24 @@
 """The gated delta rule's spec."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from random import Random
 from typing import Any
 
 from lastbit._base import eager
 from lastbit._base.arrays import Array, Tensor, on_device_of, to_cpu
-from lastbit._base.profiles import FLA_PROFILE
 from lastbit._ops.spec import (
     DTYPES,
-    Benchmark,
-    Contenders,
     Headline,
     Keywords,
     Mode,
     Recorded,
     Spec,
-    copying,
     peer,
 )
 from lastbit._ops.step.benchmark import STEP_ROWS
 
-from . import call, cases, oracle
+from . import benchmark, call, cases, oracle
 
 _KIMI_NAMES = {
     "torch_chunk_gated_delta_rule": "chunk_kimi_delta_attention",
@@ -127,104 +123,28 @@ def _prefill_on_cpu(q: Array, **inputs: Any) -> tuple[Array, ...]:
     return tuple(on_device_of(q, x) for x in results)
 
 
-def _fla(name: str, inputs: Keywords) -> Contenders:
-    return {"FLA": lambda: partial(peer("fla.ops.gated_delta_rule", name), **inputs)}
-
-
-def _decode_peers(inputs: Keywords) -> Contenders:
-    copy = partial(copying, inputs["initial_state"])
-    return _fla("fused_recurrent_gated_delta_rule", inputs) | {"copy": copy}
-
-
-def _token_loop(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """The reference that people write for themselves: the definition, in torch, in FP64."""
-    einsum = peer("torch", "einsum")
-    q, k, v, g, beta = (x.double().transpose(0, 1) for x in (q, k, v, g, beta))
-    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-    state = v.new_zeros(*k.shape[1:], v.shape[-1])
-    outputs = []
-    for t in range(len(q)):
-        state = state * g[t].exp()[..., None, None]
-        delta = (v[t] - einsum("bhk,bhkv->bhv", k[t], state)) * beta[t][..., None]
-        state = state + k[t][..., None] * delta[..., None, :]
-        outputs.append(einsum("bhk,bhkv->bhv", q[t], state) * q.shape[-1] ** -0.5)
-    return peer("torch", "stack")(outputs, 1), state
-
-
-def _oracles(inputs: Keywords) -> Contenders:
-    arrays = [inputs[name] for name in ("q", "k", "v", "g", "beta")]
-    return {
-        "lastbit": lambda: partial(oracle.gated_delta_rule, **inputs, progress=False),
-        "torch FP64 loop": lambda: partial(_token_loop, *arrays),
-    }
-
-
-def _prefill_rows() -> Iterator[Benchmark]:
-    shapes = [(1, 8192, 32), (8, 2048, 32), (1, 8192, 16), (1, 8192, 64)]
-    for batch, tokens, heads in [*shapes, (1, 128, 32), (1, 512, 32), (1, 81920, 32)]:
-        case = {"batch": batch, "tokens": tokens, "heads": heads}
-        yield Benchmark(f"prefill, B{batch} T{tokens}, {heads} heads", case)
-    case = {"tokens": 2048, "heads": 16}
-    yield Benchmark("cpu prefill twin, B1 T2048, 16 heads", case, "cpu")
-    yield Benchmark("cpu oracle, B1 T2048, 16 heads", case, "cpu", contenders=_oracles)
-
-
-def _step(batch: int) -> Keywords:
-    return {"batch": batch, "tokens": 1, "heads": 32, "with_state": True}
-
-
-def _with_flas_bits(inputs: Keywords, sequences: int = 1) -> Contenders:
-    """The profile that follows FLA, beside FLA. Packed sequences grow evenly in length."""
-    tokens = inputs["q"].shape[1]
-    if sequences > 1:
-        offsets = [tokens * n**2 // sequences**2 for n in range(sequences + 1)]
-        inputs = inputs | {"cu_seqlens": peer("torch", "tensor")(offsets, device="cuda")}
-    rule: Callable[..., object]
-    if tokens == 1:
-        rule, peers = call.recurrent_gated_delta_rule, _decode_peers(inputs)
-    else:
-        rule, peers = call.chunk_gated_delta_rule, _fla("chunk_gated_delta_rule", inputs)
-    return {"lastbit": lambda: partial(rule, **inputs, profile=FLA_PROFILE), **peers}
-
-
-def _and_with_flas_bits(rows: Iterable[Benchmark]) -> Iterator[Benchmark]:
-    for row in rows:
-        yield row
-        if row.device == "cuda":
-            yield row._replace(name=f"FLA's bits, {row.name}", contenders=_with_flas_bits)
-
-
-_PACKED = Benchmark(
-    "FLA's bits, prefill, T16384 in 64 sequences, 32 heads",
-    {"tokens": 16384, "heads": 32},
-    contenders=partial(_with_flas_bits, sequences=64),
-)
 _PREFILL = Mode(
     ours=call.chunk_gated_delta_rule,
     eager=eager_prefill,
     draw=partial(_draw, prefill=True),
     recorded=list(_recorded_prefill()),
-    benchmarks=[*_and_with_flas_bits(_prefill_rows()), _PACKED],
-    peers=partial(_fla, "chunk_gated_delta_rule"),
+    benchmarks=benchmark.PREFILL_ROWS,
+    peers=benchmark.prefill_peers,
     headline=lambda n: Headline(
         "GDN prefill", f"T{n}, 32 heads of 128", {"tokens": n, "heads": 32}
     ),
     options={"output_final_state": True},
 )
-_DECODE_ROWS = [
-    *(Benchmark(f"decode, B{batch}, 32 heads", _step(batch)) for batch in (1, 8, 64, 256)),
-    Benchmark("recurrent, B1 T8192, 32 heads", _step(1) | {"tokens": 8192}),
-    Benchmark("recurrent, B8 T2048, 32 heads", _step(8) | {"tokens": 2048}),
-    Benchmark("decode call, B1, 32 heads", _step(1), host_bound=True),
-]
 _DECODE = Mode(
     ours=call.recurrent_gated_delta_rule,
     eager=eager_decode,
     draw=partial(_draw, prefill=False),
     recorded=list(_recorded(3, 20)),
-    benchmarks=[*_and_with_flas_bits(_DECODE_ROWS), *STEP_ROWS],
-    peers=_decode_peers,
-    headline=lambda n: Headline("GDN decode", f"B{n // 128}, 32 heads of 128", _step(n // 128)),
+    benchmarks=[*benchmark.DECODE_ROWS, *STEP_ROWS],
+    peers=benchmark.decode_peers,
+    headline=lambda n: Headline(
+        "GDN decode", f"B{n // 128}, 32 heads of 128", benchmark.decode_case(n // 128)
+    ),
     options={"output_final_state": True},
 )
 _CHANNEL_PREFILL = Mode(
@@ -240,11 +160,8 @@ _CHANNEL_DECODE = Mode(
     eager=eager_decode,
     draw=partial(_draw_channels, prefill=False),
     recorded=_with_channel_gates(_recorded(3, 20)),
-    benchmarks=[Benchmark("channel gates, decode, B64", _step(64) | {"channel_gates": True})],
-    peers=lambda inputs: {
-        "FLA": lambda: partial(peer("fla.ops.kda", "fused_recurrent_kda"), **inputs),
-        "copy": partial(copying, inputs["initial_state"]),
-    },
+    benchmarks=benchmark.CHANNEL_ROWS,
+    peers=benchmark.decode_peers,
     options={"output_final_state": True},
     default_profile_only=True,
 )
