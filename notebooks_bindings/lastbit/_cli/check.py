@@ -8,22 +8,9 @@ from lastbit.checker import adapters
 from lastbit.checker._check import check, replay
 from lastbit.checker._kernel import Description
 from lastbit.checker._loading import child_for
-from lastbit.checker._ops import OPS
+from lastbit.checker._ops import OPS, told_by
 
 from . import case_flag, verdict_flags
-
-# Parameters that point to an op. The first line that fits is taken.
-_TELLTALES = (
-    ({"cos", "q_weight"}, "norm_rope"),
-    ({"cos"}, "rope"),
-    ({"beta"}, "gated_delta_rule"),
-    ({"k", "v"}, "gated_delta_rule"),
-    ({"q", "config"}, "rope_positions"),
-    ({"config"}, "rope_tables"),
-    ({"l"}, "tri_inverse"),
-    ({"dt_bias"}, "gdn_gates"),
-    ({"gate", "weight"}, "gated_rms_norm"),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def op_of(kernel: Description) -> str | None:
     """The op that a kernel declares, or else that its parameters or its name point to."""
-    ops = [op for names, op in _TELLTALES if names.issubset(kernel.parameters)]
-    if not kernel.parameters:
-        ops = sorted((op for op in OPS if kernel.name.endswith(op)), key=len, reverse=True)
-    return kernel.op or next(iter(ops), None)
+    if kernel.op or kernel.parameters:
+        return kernel.op or told_by(kernel.parameters)
+    return max((op for op in OPS if kernel.name.endswith(op)), key=len, default=None)
 
 
 def run(arguments: argparse.Namespace) -> int:

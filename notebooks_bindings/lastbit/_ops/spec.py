@@ -83,6 +83,8 @@ class Spec:
     """By the name that trials and recordings use, which no other op's mode has."""
     has_profiles: bool = False
     """Whether `ours` takes `profile`."""
+    gradients_of: str | None = None
+    """For a backward pass, its op. The checker has it as a feature of that op."""
 
 
 def peer(module: str, name: str) -> Callable[..., Any]:

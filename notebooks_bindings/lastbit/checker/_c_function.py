@@ -29,15 +29,14 @@ _FIELD_TYPES: dict[str, Any] = {
 
 
 @functools.cache
-def _header(name: str) -> str:
-    return Path(get_include(), "lastbit", name).read_text(encoding="utf-8")
+def _headers() -> str:
+    return "".join(path.read_text(encoding="utf-8") for path in Path(get_include()).rglob("*.h"))
 
 
 @functools.cache
 def _constant(name: str) -> int:
     """The value of LASTBIT_`name`."""
-    both = _header("lastbit.h") + _header("kernel.h")
-    return int(re.findall(rf"\bLASTBIT_{name.upper()} = (\d+)", both)[0])
+    return int(re.findall(rf"\bLASTBIT_{name.upper()} = (\d+)", _headers())[0])
 
 
 class _CArray(ctypes.Structure):
@@ -62,7 +61,7 @@ def _struct(name: str) -> type[ctypes.Structure]:
             return ctypes.POINTER(_CArray if pointee[1] == "array" else _struct(pointee[1]))
         return _FIELD_TYPES[c_type]
 
-    (body,) = re.findall(rf"struct lastbit_{name} {{(.*?)}}", _header("kernel.h"), re.DOTALL)
+    (body,) = re.findall(rf"struct lastbit_{name} {{(.*?)}}", _headers(), re.DOTALL)
     declarations = re.findall(r"^  (\w[\w *]*) (\w+);", body, re.MULTILINE)
     fields = [(field, field_type(c_type)) for c_type, field in declarations]
     return type(name, (ctypes.Structure,), {"_fields_": fields})
@@ -106,8 +105,8 @@ def _c_array(x: Array) -> _CArray:
 
 
 class CFunction(ThisProcess):
-    """The host of a C function. Its methods named after the ops are that function, as Python
-    kernels are called."""
+    """The host of a C function. `_plain`, or the method named after the op, is that function as
+    Python kernels are called."""
 
     def __init__(self, library: str, symbol: str) -> None:
         # The loader would not look for a bare name in the current folder.
@@ -126,34 +125,36 @@ class CFunction(ThisProcess):
         self.description = Description(symbol, (), None, {}, sees_every_input=False)
 
     def prepare(self, op: Op, handling: Handling) -> str | None:
-        if f"struct lastbit_{op.name}_call " not in _header("kernel.h"):
+        if f"struct lastbit_{op.name}_call " not in _headers():
             raise ValueError(f"op: got {op.name!r}, wanted one that kernel.h has a struct for")
-        self._fn = getattr(self, f"_{op.name}")
+        self._fn = self._plain if op.c_outputs else getattr(self, f"_{op.name}")
+        if "eps" in op.keywords:
+            self._fn = self._with_eps
         if "gradients" in op.contract.supports:
             raise ValueError("supports: got 'gradients', wanted what a C function can be asked for")
         kind = one_of("device", str(handling.device or "cpu").partition(":")[0], ("cpu", "cuda"))
         return super().prepare(op, handling._replace(arrays="numpy" if kind == "cpu" else "torch"))
 
-    def _rope(self, q: Array, k: Array, cos: Array, sin: Array, **options: int) -> list[Array]:
-        inputs = {"q": q, "k": k, "cos": cos, "sin": sin} | options
-        return self._call(inputs, q_out=self._output(q), k_out=self._output(k))
+    def _plain(self, *leading: Array, **options: Array) -> Array | list[Array]:
+        """An op that has `c_outputs`. Its leading arguments are the first fields of its struct."""
+        fields = [field[0] for field in _struct(f"{self._op.name}_call")._fields_]
+        names = [name for name in fields if name not in ("size", "message")]
+        inputs = dict(zip(names, leading, strict=False)) | options
+        if "config" in inputs:
+            inputs["config"] = _c_config(inputs["config"], inputs["position_ids"])
+        outputs = {x.field: self._output(inputs[x.like], x.dtype) for x in self._op.c_outputs}
+        results = self._call(inputs, **outputs)
+        return results if len(results) > 1 else results[0]
+
+    def _with_eps(self, *leading: Array, eps: float) -> Array | list[Array]:
+        """C has no defaults, and a kernel without one for eps is always given it."""
+        return self._plain(*leading, eps=eps)
 
     def _rope_tables(self, config: dict[str, Any], position_ids: Array, dtype: Any) -> list[Array]:
         inputs = {"config": _c_config(config, position_ids), "position_ids": position_ids}
         entries = inputs["config"].contents.width // (1 + (self._op.declared["layout"] == "pair"))
         table = np.empty((*position_ids.shape[-2:], entries), numpy_dtype(dtype))
         return self._call(inputs, cos=self._output(table), sin=self._output(table))
-
-    def _rope_positions(
-        self, q: Array, k: Array, position_ids: Array, config: dict[str, Any]
-    ) -> list[Array]:
-        inputs = {"position_ids": position_ids, "config": _c_config(config, position_ids)}
-        return self._call({"q": q, "k": k} | inputs, q_out=self._output(q), k_out=self._output(k))
-
-    def _norm_rope(self, q: Array, k: Array, *others: Array, eps: float) -> list[Array]:
-        inputs = dict(zip(("q_weight", "k_weight", "cos", "sin"), others, strict=True))
-        inputs |= {"q": q, "k": k, "eps": eps}
-        return self._call(inputs, q_out=self._output(q), k_out=self._output(k))
 
     def _gated_delta_rule(
         self,
@@ -176,24 +177,9 @@ class CFunction(ThisProcess):
         shape = (len(v) if offsets is None else len(offsets) - 1, v.shape[2], *sizes)
         return self._call(inputs, out=out, final_state=self._output(np.empty(shape, np.float32)))
 
-    def _tri_inverse(self, l: Array) -> Array:
-        return self._call({"l": l}, inverse=self._output(l))[0]
-
-    def _causal_conv1d(self, x: Array, weight: Array, **options: Array) -> Array:
-        return self._call({"x": x, "weight": weight} | options, out=self._output(x))[0]
-
-    def _gdn_gates(self, a: Array, b: Array, log: Array, dt_bias: Array) -> list[Array]:
-        g = self._output(np.empty(a.shape, np.float32))
-        inputs = {"a": a, "b": b, "A_log": log, "dt_bias": dt_bias}
-        return self._call(inputs, g=g, beta=self._output(b))
-
-    def _gated_rms_norm(self, x: Array, gate: Array, weight: Array, eps: float) -> Array:
-        inputs = {"x": x, "gate": gate, "weight": weight, "eps": eps}
-        return self._call(inputs, out=self._output(x))[0]
-
-    def _output(self, like: Array) -> _layouts.Placed:
+    def _output(self, like: Array, dtype: str | None = None) -> _layouts.Placed:
         """NaNs, which show an element that is never written."""
-        unwritten = np.full(like.shape, np.nan, numpy_dtype(dtype_name(like.dtype)))
+        unwritten = np.full(like.shape, np.nan, numpy_dtype(dtype or dtype_name(like.dtype)))
         return _layouts.place(unwritten, "guarded", self._device)
 
     def _call(self, inputs: Mapping[str, Any], **outputs: _layouts.Placed) -> list[Array]:

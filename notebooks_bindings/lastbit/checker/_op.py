@@ -17,6 +17,7 @@ import numpy as np
 
 from lastbit import cases
 from lastbit._base.arrays import Array
+from lastbit._ops.spec import Spec
 from lastbit._ops.tables.hf_config import ConfigLike
 
 from ._contract import PRECISIONS, Contract
@@ -67,6 +68,15 @@ class Inquiry(NamedTuple):
     call: Callable[[Trial], Outcome] | None
 
 
+class COutput(NamedTuple):
+    """A field of a C function's struct, with the shape of the input `like`, and by default its
+    dtype."""
+
+    field: str
+    like: str
+    dtype: str | None = None
+
+
 @dataclass
 class Library:
     """The cases of a suite and their references, which one kernel leaves for the next."""
@@ -78,7 +88,12 @@ class Library:
 class Op(ABC):
     """An op under one contract."""
 
+    spec: ClassVar[Spec]
+    """It gives the name and the oracle. A user's own op has none."""
     name: ClassVar[str]
+    telltales: ClassVar[tuple[set[str], ...]] = ()
+    """A kernel that has all the parameters of one of these is taken to be of this op."""
+    c_outputs: ClassVar[tuple[COutput, ...]] = ()
     outputs: ClassVar[tuple[str, ...]]
     differentiable: ClassVar[tuple[str, ...]] = ()
     read_only: ClassVar[tuple[str, ...]] = ()
@@ -116,6 +131,10 @@ class Op(ABC):
     """The suspects for whose scaling the op has a convention."""
     renamed: ClassVar[Mapping[str, Blame]] = {}
     """The op's own words for some of those findings."""
+
+    def __init_subclass__(cls) -> None:
+        if "spec" in vars(cls):
+            cls.name = cls.spec.name
 
     def __init__(self, contract: Contract, library: Library | None = None) -> None:
         self.contract = contract

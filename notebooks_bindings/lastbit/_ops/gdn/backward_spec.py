@@ -111,4 +111,5 @@ GDN_BACKWARD = Spec(
     cases.gated_delta_rule,
     (backward.BACKWARD,),
     {"training": _TRAINING},
+    gradients_of="gated_delta_rule",
 )

@@ -1,37 +1,28 @@
-"""The ops that the checker knows."""
+"""The checker's class for each op that has a spec."""
 
-from collections.abc import Mapping
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from lastbit._ops.registry import SPECS
 from lastbit.checker._contract import Contract, contract_of, one_of
 from lastbit.checker._op import Library, Op
 
-from .conv.op import CausalConv1d
-from .gates.op import GdnGates
-from .gdn.op import GatedDeltaRule
-from .inverse.op import TriInverse
-from .norm.gated import GatedRmsNorm
-from .norm.with_rope import NormRope
-from .positions.op import RopePositions
-from .rope.op import Rope
-from .tables.op import RopeTables
 
-OPS: dict[str, type[Op]] = {
-    op.name: op
-    for op in (
-        Rope,
-        RopeTables,
-        GatedDeltaRule,
-        TriInverse,
-        RopePositions,
-        CausalConv1d,
-        GdnGates,
-        GatedRmsNorm,
-        NormRope,
-    )
-}
+def _classes() -> dict[str, type[Op]]:
+    """The classes that name a spec, which are in the op.py of each folder here."""
+    folders = [found.name for found in pkgutil.iter_modules(__path__) if found.ispkg]
+    modules = [importlib.import_module(f".{folder}.op", __name__) for folder in folders]
+    classes = [x for module in modules for _, x in inspect.getmembers(module, inspect.isclass)]
+    return {x.name: x for x in classes if issubclass(x, Op) and "spec" in vars(x)}
+
+
+_CLASSES = _classes()
+OPS = {name: _CLASSES[name] for name, spec in SPECS.items() if not spec.gradients_of}
 
 OpLike: TypeAlias = str | type[Op]
 """An op's name, or what `define` returns."""
@@ -65,3 +56,9 @@ def op_named(name: str, given: OpLike | None) -> type[Op]:
     if op.name != name:
         raise ValueError(f"op: got {op.name!r}, wanted {name!r}, as stored")
     return op
+
+
+def told_by(parameters: Collection[str]) -> str | None:
+    """The first op that a kernel's parameters point to. A telltale yields to one that holds it."""
+    fits = [(x, name) for name, op in OPS.items() for x in op.telltales if x.issubset(parameters)]
+    return next((name for x, name in fits if not any(x < other for other, _ in fits)), None)

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lastbit import oracle
 from lastbit._base.arrays import Array
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.conv.call import causal_conv1d, causal_conv1d_update
-from lastbit.checker._op import SHARED_FEATURES, Need, named
+from lastbit._ops.conv.spec import CONV
+from lastbit.checker._op import SHARED_FEATURES, COutput, Need, named
 from lastbit.checker._ops import simple
 from lastbit.checker._ops.simple import SimpleOp, is_float, widened
 from lastbit.checker._readings import Alternative, Open, Reading
@@ -38,7 +38,8 @@ _SLIPS = (
 
 
 class CausalConv1d(SimpleOp):
-    name = "causal_conv1d"
+    spec = CONV
+    c_outputs = (COutput("out", "x"),)
     outputs = ("out",)
     positional = ("x", "weight")
     read_only = ("weight", "bias", "cu_seqlens", "state_indices")
@@ -221,7 +222,7 @@ class CausalConv1d(SimpleOp):
         return results
 
     def model(self, trial: Trial, reading: Reading) -> Arrays:
-        convolve = partial(oracle.causal_conv1d, progress=False)
+        convolve = partial(self.spec.oracle, progress=False)
         inputs = {n: widened(x) if is_float(x) else x for n, x in trial.inputs.items()}
         return self._each_sequence(inputs, reading, convolve, np.float64)
 

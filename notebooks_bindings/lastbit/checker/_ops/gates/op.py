@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lastbit import oracle
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.gates.call import gdn_gates
+from lastbit._ops.gates.spec import GATES
 from lastbit._ops.tables.hf_config import ConfigLike
 from lastbit.checker._contract import PRECISIONS
-from lastbit.checker._op import SHARED_FEATURES, Need, named
+from lastbit.checker._op import SHARED_FEATURES, COutput, Need, named
 from lastbit.checker._ops import simple
 from lastbit.checker._ops.gdn import raw_gates
 from lastbit.checker._ops.gdn.op import GatedDeltaRule
@@ -34,7 +34,9 @@ _SPREADS = {"usual": 1.0, "wide": 12.0}
 
 
 class GdnGates(SimpleOp):
-    name = "gdn_gates"
+    spec = GATES
+    telltales = ({"dt_bias"},)
+    c_outputs = (COutput("g", "a", "float32"), COutput("beta", "b"))
     outputs = ("g", "beta")
     positional = ("a", "b", "A_log", "dt_bias")
     read_only = ("A_log", "dt_bias")
@@ -93,7 +95,7 @@ class GdnGates(SimpleOp):
         return named(gates(**trial.inputs, beta_scale=scale, **options), self.outputs)
 
     def truth(self, trial: Trial) -> Arrays:
-        return self._through(oracle.gdn_gates, trial, progress=False)
+        return self._through(self.spec.oracle, trial, progress=False)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         with parity_unwarned():

@@ -12,6 +12,7 @@ from lastbit._base.arrays import Array, dtype_name, is_tensor
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._ops.gates.call import gdn_gates
 from lastbit._ops.gdn.call import GdnInputs, GdnOptions
+from lastbit._ops.gdn.spec import GDN
 from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
 from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
 from lastbit.checker._readings import Alternative, Fit, Reading, number_in
@@ -63,7 +64,8 @@ def _is_idle(trial: Trial) -> bool:
 
 
 class GatedDeltaRule(Op):
-    name = "gated_delta_rule"
+    spec = GDN
+    telltales = ({"beta"}, {"k", "v"})
     outputs = ("out", "final_state")
     differentiable = gradients.NAMES
     read_only = ("cu_seqlens", "state_indices", token_states.KEYWORD)
@@ -295,7 +297,7 @@ class GatedDeltaRule(Op):
 
     def truth(self, trial: Trial) -> Arrays:
         case = in_standard_form(trial.inputs, self.declared)
-        out, state = oracle.gated_delta_rule(**case, output_final_state=True, progress=False)
+        out, state = self.spec.oracle(**case, output_final_state=True, progress=False)
         results = in_kernel_form(trial.inputs, self.declared, out, state)
         if trial.backward:
             upstream = self._upstream(trial)

@@ -9,8 +9,9 @@ import numpy as np
 
 from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name
+from lastbit._ops.inverse.spec import INVERSE
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import SHARED_FEATURES, Need, Op
+from lastbit.checker._op import SHARED_FEATURES, COutput, Need, Op
 from lastbit.checker._readings import Alternative, Reading, number_in
 from lastbit.checker._reference import Baseline
 from lastbit.checker._suite.factors import Blame, Factor, Settings, size_of
@@ -61,7 +62,9 @@ def _truncated(l: Array) -> Array:
 
 
 class TriInverse(Op):
-    name = "tri_inverse"
+    spec = INVERSE
+    telltales = ({"l"},)
+    c_outputs = (COutput("inverse", "l"),)
     outputs = ("inverse",)
     default_dtypes = ("float32", "bfloat16", "float16")
     limits = ("sizes",)
@@ -183,7 +186,7 @@ class TriInverse(Op):
                 blocks = np.arange(l.shape[-1]) // number_in(reading, "block")
                 l = np.where(blocks[:, None] == blocks, l, 0).astype(l.dtype)
             if "powers" not in reading:
-                return oracle.tri_inverse(l, progress=False)
+                return self.spec.oracle(l, progress=False)
             x = identity = np.broadcast_to(np.eye(l.shape[-1]), l.shape)
             for _ in range(int(number_in(reading, "powers"))):
                 x = identity - np.tril(l.astype(np.float64), -1) @ x

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from lastbit import oracle
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.norm.call import gated_rms_norm
+from lastbit._ops.norm.spec import GATED_NORM
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import SHARED_FEATURES, Need
+from lastbit.checker._op import SHARED_FEATURES, COutput, Need
 from lastbit.checker._ops import simple
 from lastbit.checker._ops.gdn.op import GatedDeltaRule
 from lastbit.checker._ops.simple import sigmoid, widened
@@ -29,7 +29,9 @@ _SLIPS = (
 
 
 class GatedRmsNorm(Norm):
-    name = "gated_rms_norm"
+    spec = GATED_NORM
+    telltales = ({"gate", "weight"},)
+    c_outputs = (COutput("out", "x"),)
     outputs = ("out",)
     positional = ("x", "gate", "weight")
     read_only = ("weight",)
@@ -85,7 +87,7 @@ class GatedRmsNorm(Norm):
         return {"out": norm(**inputs, activation=self.declared["activation"], **options)}
 
     def truth(self, trial: Trial) -> Arrays:
-        return self._through(oracle.gated_rms_norm, trial, progress=False)
+        return self._through(self.spec.oracle, trial, progress=False)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         with parity_unwarned():

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from lastbit import oracle
 from lastbit._base.arrays import Array
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.norm.call import norm_rope
+from lastbit._ops.norm.spec import NORM_ROPE
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import SHARED_FEATURES, Need, named
+from lastbit.checker._op import SHARED_FEATURES, COutput, Need, named
 from lastbit.checker._ops import simple
 from lastbit.checker._ops.rope import readings as rope_readings
 from lastbit.checker._ops.rope import suite as rope_suite
@@ -34,7 +34,9 @@ _AS_ROPE = ("dtype", "size", "rows", "heads", "tokens", "key-heads", "tables", "
 
 
 class NormRope(Norm):
-    name = "norm_rope"
+    spec = NORM_ROPE
+    telltales = ({"cos", "q_weight"},)
+    c_outputs = (COutput("q_out", "q"), COutput("k_out", "k"))
     outputs = Rope.outputs
     positional = ("q", "k", "q_weight", "k_weight", "cos", "sin")
     read_only = positional[2:]
@@ -100,7 +102,7 @@ class NormRope(Norm):
         return named(fused(**inputs, one_plus_weight=one_plus, **options), self.outputs)
 
     def truth(self, trial: Trial) -> Arrays:
-        return self._through(oracle.norm_rope, trial, progress=False)
+        return self._through(self.spec.oracle, trial, progress=False)
 
     def promises(self, trial: Trial, recipe: str) -> bool:
         """With wider weights, eager's `step` gives a wider result, which lastbit does not."""

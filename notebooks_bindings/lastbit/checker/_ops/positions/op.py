@@ -14,10 +14,11 @@ import numpy as np
 
 from lastbit import oracle
 from lastbit._base.arrays import Array
+from lastbit._ops.positions.spec import POSITIONS
 from lastbit._ops.rope.call import rope
 from lastbit._ops.tables.config import read_rope_config
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import Inquiry, Label, Need, Op, named
+from lastbit.checker._op import COutput, Inquiry, Label, Need, Op, named
 from lastbit.checker._ops.rope import readings as rope_readings
 from lastbit.checker._ops.rope.op import Rope
 from lastbit.checker._ops.simple import SimpleOp, widened
@@ -53,7 +54,9 @@ def _with_pairs(x: Array, pairs: Array, reading: Reading) -> Array:
 
 
 class RopePositions(SimpleOp):
-    name = "rope_positions"
+    spec = POSITIONS
+    telltales = ({"q", "config"},)
+    c_outputs = (COutput("q_out", "q"), COutput("k_out", "k"))
     outputs = ("q_out", "k_out")
     positional = ("q", "k", "position_ids", "config")
     read_only = ("position_ids",)

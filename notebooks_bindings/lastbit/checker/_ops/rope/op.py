@@ -12,10 +12,11 @@ from lastbit import oracle
 from lastbit._base.arrays import dtype_name, numpy_dtype
 from lastbit._evidence.case_file import with_recipe
 from lastbit._ops.rope.call import rope, rope_backward
+from lastbit._ops.rope.spec import ROPE
 from lastbit._ops.tables.config import read_rope_config
 from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
 from lastbit.checker._contract import PRECISIONS, one_of
-from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
+from lastbit.checker._op import SHARED_FEATURES, COutput, Inquiry, Label, Need, Op, named
 from lastbit.checker._readings import Alternative, Fit, Reading, number_in
 from lastbit.checker._reference import Baseline
 from lastbit.checker._suite.factors import Blame, Factor, Settings, size_of
@@ -38,7 +39,9 @@ def head_axis_of(inputs: Arrays) -> Any:
 
 
 class Rope(Op):
-    name = "rope"
+    spec = ROPE
+    telltales = ({"cos"},)
+    c_outputs = (COutput("q_out", "q"), COutput("k_out", "k"))
     outputs = ("q_out", "k_out")
     differentiable = ("q", "k")
     read_only = ("cos", "sin")
@@ -159,7 +162,9 @@ class Rope(Op):
         geometry: dict[str, Any] = {name: own.get(name, self.standard[name]) for name in GEOMETRY}
         as_read = inputs | {name: own[name] for name in self.read_only}
         arrays, dtype = self.adopt(as_read)
-        true = oracle.rope(**arrays, unsqueeze_dim=self._head_axis({}), **geometry, progress=False)
+        true = self.spec.oracle(
+            **arrays, unsqueeze_dim=self._head_axis({}), **geometry, progress=False
+        )
         # Results decide, not names: where a table's halves are equal, several layouts agree.
         for candidate in (inputs, as_read):
             with contextlib.suppress(ValueError):  # these tables do not fit the declared layout
@@ -234,7 +239,7 @@ class Rope(Op):
         return results
 
     def truth(self, trial: Trial) -> Arrays:
-        return self._through(trial, oracle.rope, oracle.rope_backward, progress=False)
+        return self._through(trial, self.spec.oracle, oracle.rope_backward, progress=False)
 
     def _narrowed(self, trial: Trial, precision: str) -> Arrays:
         narrow = numpy_dtype(precision)

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lastbit import oracle
 from lastbit._base.arrays import Array, is_tensor, numpy_dtype
 from lastbit._ops.tables.call import rope_tables
 from lastbit._ops.tables.hf_config import ConfigLike
+from lastbit._ops.tables.spec import TABLES
 from lastbit.checker._contract import PRECISIONS
 from lastbit.checker._kernel import parameters_of
 from lastbit.checker._op import Inquiry, Label, Need, Op, named
@@ -47,7 +47,8 @@ def ignored_spelling(
 
 
 class RopeTables(Op):
-    name = "rope_tables"
+    spec = TABLES
+    telltales = ({"config"},)
     outputs = ("cos", "sin")
     read_only = ("position_ids",)
     default_dtypes = ("float32", "bfloat16")
@@ -128,9 +129,7 @@ class RopeTables(Op):
 
     def truth(self, trial: Trial) -> Arrays:
         layout = str(self.declared["layout"])
-        return named(
-            oracle.rope_tables(**trial.inputs, layout=layout, progress=False), self.outputs
-        )
+        return named(self.spec.oracle(**trial.inputs, layout=layout, progress=False), self.outputs)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         tables = rope_tables(**trial.inputs, dtype=trial.dtype, layout=str(self.declared["layout"]))
