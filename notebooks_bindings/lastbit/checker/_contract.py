@@ -17,7 +17,6 @@ PRECISIONS = ("float32", "float16", "bfloat16")
 EXACT_AS_FUNCTION = "function"
 """What a contract holds where `exact=` was another kernel, which cannot be stored."""
 
-MAX_SIZE = 256
 MAX_HEADS = 128
 
 
@@ -51,6 +50,7 @@ class Terms(Protocol):
     name: ClassVar[str]
     default_dtypes: ClassVar[tuple[str, ...]]
     limits: ClassVar[tuple[str, ...]]
+    max_size: ClassVar[int]
     standard: ClassVar[Reading]
     conventions: ClassVar[Mapping[str, tuple[Hashable, ...] | Open]]
     features: ClassVar[Mapping[str, Any]]
@@ -122,7 +122,7 @@ def contract_of(op: type[Terms], options: Mapping[str, Any]) -> Contract:
     )
     if "sizes" in given:
         sizes = _several("sizes", given["sizes"], empty=False)
-        given["sizes"] = tuple(dict.fromkeys(_pair("sizes", size, MAX_SIZE) for size in sizes))
+        given["sizes"] = tuple(dict.fromkeys(_pair("sizes", size, op.max_size) for size in sizes))
     if "heads" in given:
         given["heads"] = _pair("heads", given["heads"], MAX_HEADS)
     for name in ("max_tokens", "token_multiple"):

@@ -101,6 +101,7 @@ class Op(ABC):
     default_dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")
     limits: ClassVar[tuple[str, ...]] = ()
     """Which of the contract's sizes, heads, max_tokens and token_multiple apply."""
+    max_size: ClassVar[int] = 256
     standard: ClassVar[Reading] = {}
     conventions: ClassVar[Mapping[str, tuple[Hashable, ...] | Open]] = {}
     """The entries of a reading that can be declared, and their values."""

@@ -19,6 +19,7 @@ def gates(slip=None):
         if slip in ("spelled out", "unguarded"):
             step = (1 + x.exp()).log()
             step = step if slip == "unguarded" else torch.where(x > 20, x, step)
+        log = log.to(a.dtype) if slip == "narrow log" else log
         rate = log.float() if slip == "no exp" else log.float().exp()
         if slip == "heads wrap":
             rate = rate[torch.arange(len(rate)) % 32]
@@ -118,7 +119,7 @@ def slow_pairs_rest(cos, sin):
     return cos.masked_fill(resting, 1), sin.masked_fill(resting, 0)
 
 
-def server(slip=None):
+def server(slip=None, *, layout="kv", padding=-1, packs=False):
     """The recurrent rule, with a gate for each head or each channel, and a pool of states."""
 
     def steps(q, k, v, g, beta, state):
@@ -131,30 +132,68 @@ def server(slip=None):
             state = state + k_t[..., None] * delta[:, :, None]
             yield torch.einsum("bhk,bhkv->bhv", q_t, state), state
 
-    def fn(q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, **pooled):
-        slots, accepted = pooled.pop("state_indices", None), pooled.pop("accepted_tokens", None)
-        if pooled.keys() - {"inplace_state"}:
-            raise NotImplementedError(*pooled)
+    def turned(state):
+        return state.mT if layout == "vk" else state
+
+    def store(pool, slots, states):
+        used = (slots != padding) | (slip == "padding written")
+        states = through(states, torch.bfloat16) if slip == "narrow pool" else states
+        pool[slots[used]] = turned(states[used]).to(pool.dtype)
+
+    def rows(tokens, initial, slots, accepted):
+        q, k, v, g, beta = tokens
+        if initial is None:
+            state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
+        elif slots is None:
+            state = turned(initial)
+        else:
+            own = slots
+            if accepted is not None:
+                own = slots[torch.arange(len(v)), 0 if slip == "first slot" else accepted - 1]
+            state = turned(initial[own.where(own != padding, 0)]).float()
+        outs, each = [v[:, :0]], steps(q, k, v, g, beta, state)
+        for t, (out, state) in enumerate(each):
+            outs.append(out[:, None])
+            if accepted is not None:
+                store(initial, slots[:, t], state)
+        if slots is not None and accepted is None:
+            store(initial, slots, state)
+        return torch.cat(outs, 1), turned(state)
+
+    def fn(
+        q,
+        k,
+        v,
+        g,
+        beta,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens=None,
+        state_indices=None,
+        accepted_tokens=None,
+        inplace_state=False,
+    ):
         dtype, (q, k, v, beta) = q.dtype, (x.float() for x in (q, k, v, beta))
         if use_qk_l2norm_in_kernel:
             q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
-        state = initial_state
-        if state is None:
-            state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
-        elif accepted is not None:
-            last = 0 if slip == "first slot" else accepted.long() - 1
-            state = state[slots[torch.arange(len(v)), last]]
-        elif slots is not None:
-            state = state[slots]
-        outs = []
-        tokens = steps(q * k.shape[3] ** -0.5, k, v, g, beta, state.float())
-        for t, (out, state) in enumerate(tokens):
-            outs.append(out)
-            if slots is not None and (accepted is not None or t == v.shape[1] - 1):
-                own = slots if accepted is None else slots[:, t]
-                initial_state[own[own >= 0]] = state[own >= 0].to(initial_state.dtype)
-        return torch.stack(outs, 1).to(dtype), state
+        tokens = (q * k.shape[3] ** -0.5, k, v, g, beta)
+        if cu_seqlens is None:
+            out, state = rows(tokens, initial_state, state_indices, accepted_tokens)
+            return out.to(dtype), state
+        if not packs:
+            raise NotImplementedError("cu_seqlens")
+        results = []
+        for n, (start, stop) in enumerate(pairwise(cu_seqlens.tolist())):
+            own = [
+                x if x is None else x[n : n + 1]
+                for x in (initial_state, state_indices, accepted_tokens)
+            ]
+            own[0] = initial_state if inplace_state else own[0]
+            results.append(rows([x[:, start:stop] for x in tokens], *own))
+        outs, states = zip(*results, strict=True)
+        return torch.cat(outs, 1).to(dtype), torch.cat(states)
 
     return fn
 
@@ -180,7 +219,24 @@ SOUND = [
     of_rule("raw-gates-spelled-out", raw(gates("spelled out"), server()), **RAW),
     of_rule("channel-gates", server(), supports="channel_gates"),
     of_rule("raw-channel-gates", raw(gates(), server()), supports="channel_gates", **RAW),
-    of_rule("token-states", server(), supports="token_states"),
+    of_rule("token-states", server(packs=True), supports=("token_states", "packing")),
+    of_rule(
+        "as-vllm",
+        raw(gates(), server(layout="vk", padding=0)),
+        supports=("state_pool", "token_states", "float32_parameters"),
+        conventions={
+            "gate": "raw",
+            "state_layout": "vk",
+            "state_dtype": "bfloat16",
+            "padding_slot": 0,
+        },
+    ),
+    of_rule(
+        "float16-pool",
+        server(padding=2**31 - 1),
+        supports="state_pool",
+        conventions={"state_dtype": "float16", "padding_slot": 2**31 - 1},
+    ),
     of_rule(
         "narrow-pool", server(), supports="state_pool", conventions={"state_dtype": "bfloat16"}
     ),
@@ -214,6 +270,22 @@ FAULTY = [
     ),
     of_rule(
         "first-slot", server("first slot"), "indexing: accepted token", supports="token_states"
+    ),
+    of_rule("undeclared-narrow-pool", server("narrow pool"), "narrow state: narrow state"),
+    of_rule(
+        "narrower-pool",
+        server("narrow pool"),
+        "narrow state: narrow state",
+        conventions={"state_dtype": "float16"},
+    ),
+    of_rule(
+        "padding-written",
+        server("padding written", padding=0),
+        "indexing: state pool",
+        conventions={"padding_slot": 0},
+    ),
+    of_rule(
+        "raw-narrow-parameters", raw(gates("narrow log"), server()), "narrow arithmetic", **RAW
     ),
     of_gates("narrow-sum", gates("narrow"), "narrow arithmetic: narrow gate"),
     of_gates("no-dt-bias", gates("no bias"), "formula: dt_bias ignored"),

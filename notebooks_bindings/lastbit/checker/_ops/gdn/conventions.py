@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 import numpy as np
 
 from lastbit._base.arrays import Array
+from lastbit.checker._ops.pools import ANY_SLOT, is_padding
 from lastbit.checker._readings import POSITIVE, Open, Reading, is_positive, number_in
 from lastbit.checker._trial import UPSTREAM, Arrays
 
@@ -63,7 +64,7 @@ CONVENTIONS: Mapping[str, tuple[Hashable, ...] | Open] = {
         f"one of {', '.join(EPSILON_FORMS)} and a size, as in 'root 1e-5'", _is_epsilon
     ),
     "l2norm": ("flag", "always"),
-    "padding_slot": Open("an integer", lambda value: type(value) is int and abs(value) < 2**31),
+    "padding_slot": ANY_SLOT,
     "state_dtype": ("float32", "bfloat16", "float16"),
     "scale_factor": POSITIVE,
     "gate_factor": POSITIVE,
@@ -80,16 +81,6 @@ _LOG_GATES: Mapping[object, Callable[[Array], Array]] = {
     "sigmoid": lambda g: -np.logaddexp(0, -g),
     "linear": np.log1p,
 }
-
-
-def padding_slot(reading: Reading) -> int:
-    return int(number_in(reading, "padding_slot"))
-
-
-def is_padding(inputs: Arrays, reading: Reading) -> Array:
-    """For each sequence of a case with a pool."""
-    slots = inputs["state_indices"]
-    return (slots < 0) | (slots == padding_slot(reading))
 
 
 def without_padding(inputs: Arrays, reading: Reading, out: Array) -> Array:
@@ -184,10 +175,12 @@ def in_kernel_form(inputs: Arrays, reading: Reading, out: Array, state: Array) -
     """The results of `in_standard_form`'s case, as the kernel should give them."""
     state = turned(state, reading)
     if token_states.KEYWORD in inputs:
-        return token_states.from_batch(inputs, reading, out, state)
-    if inputs.get("state_indices") is not None:
-        out, used = without_padding(inputs, reading, out), ~is_padding(inputs, reading)
+        out, state = token_states.from_batch(inputs, reading, out, state)
+    elif inputs.get("state_indices") is not None:
+        used = ~is_padding(inputs, reading)
         pool = inputs["initial_state"].astype(state.dtype)
         pool[inputs["state_indices"][used]] = state[used]
         state = pool
+    if inputs.get("state_indices") is not None:
+        out = without_padding(inputs, reading, out)
     return {"out": out} | ({"final_state": state} if inputs.get("output_final_state", True) else {})

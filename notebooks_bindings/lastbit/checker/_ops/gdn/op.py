@@ -15,6 +15,7 @@ from lastbit._ops.gdn.call import GdnInputs, GdnOptions
 from lastbit._ops.gdn.spec import GDN
 from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
 from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
+from lastbit.checker._ops import pools
 from lastbit.checker._readings import Alternative, Fit, Reading, number_in
 from lastbit.checker._reference import Baseline
 from lastbit.checker._suite.factors import Blame, Factor, Settings
@@ -31,7 +32,6 @@ from .conventions import (
     in_declared_form,
     in_kernel_form,
     in_standard_form,
-    is_padding,
     turned,
     without_padding,
 )
@@ -89,7 +89,9 @@ class GatedDeltaRule(Op):
         "packing": Need.OPTIONAL,
         "scale": Need.OPTIONAL,
         "state_pool": Need.OPTIONAL,
+        "padding": Need.REQUIRED,
         "empty_sequences": Need.OPTIONAL,
+        "float32_parameters": Need.OPTIONAL,
         "float32_beta": Need.OPTIONAL,
         "infinite_gate": Need.OPTIONAL,
         "no_gate": Need.OPTIONAL,
@@ -164,6 +166,17 @@ class GatedDeltaRule(Op):
 
     def cuts(self, settings: Settings) -> tuple[int, ...]:
         return suite.cuts(settings)
+
+    def left_out(self) -> dict[str, str]:
+        reasons = super().left_out()
+        if self.declared["gate"] != "raw":
+            del reasons["float32_parameters"]
+        if self.tries("gradients") and (
+            self.declared["gate"] == "raw" or self.tries("channel_gates")
+        ):
+            why = "the checker has none for raw or per-channel gates"
+            reasons |= dict.fromkeys(("gradients", "state_gradients"), why)
+        return reasons
 
     def reach(self, trial: Trial) -> dict[str, int]:
         offsets = trial.inputs.get("cu_seqlens")
@@ -290,7 +303,7 @@ class GatedDeltaRule(Op):
         return ""
 
     def tidy(self, trial: Trial, results: Arrays) -> Arrays:
-        pooled = np.ndim(trial.inputs.get("state_indices", 0)) == 1
+        pooled = trial.inputs.get("state_indices") is not None
         if pooled and np.shape(results.get("out", ())) == trial.inputs["v"].shape:
             return results | {"out": without_padding(trial.inputs, self.declared, results["out"])}
         return results
@@ -435,26 +448,8 @@ class GatedDeltaRule(Op):
 
     def inspect(self, inquiry: Inquiry) -> Label | None:
         if inquiry.outcome.trial.inputs.get("state_indices") is not None:
-            return self._misused_slots(inquiry.outcome)
+            return pools.label_of(self, inquiry, "initial_state")
         return self._idle_drift(inquiry)
-
-    def _misused_slots(self, outcome: Outcome) -> Label | None:
-        inputs, pool = outcome.trial.inputs, outcome.results.get("final_state")
-        slots, before = inputs["state_indices"], inputs["initial_state"]
-        if pool is None or pool.shape != before.shape:
-            return None
-        written = set(np.flatnonzero((pool != before).any((1, 2, 3))).tolist())
-        named_slots = set(slots[~is_padding(inputs, self.declared)].tolist())
-        if named_slots - written == {0} and written <= named_slots:
-            text = (
-                "It leaves the pool's slot 0 alone, as if that stood for padding. If that is "
-                "intended, declare conventions={'padding_slot': 0}"
-            )
-            return Label("convention", "padding slot", text)
-        if written == named_slots:
-            return None
-        text = f"With the indices {slots.tolist()[:16]}, it wrote the slots {sorted(written)[:16]}"
-        return Label("indexing", "state pool", text)
 
     def _idle_drift(self, inquiry: Inquiry) -> Label | None:
         """An idle state, which only decays, shows how the state and the decay are kept."""

@@ -7,6 +7,7 @@ import numpy as np
 from lastbit._base.arrays import Array, DTypeLike
 from lastbit.checker._ops.simple import sigmoid, widened
 from lastbit.checker._readings import Alternative, Fit, Reading, number_in
+from lastbit.checker._suite.factors import Blame, Choice, Level
 from lastbit.checker._trial import Arrays
 
 VANISHING = -120.0
@@ -24,6 +25,8 @@ _SLIPS = (
     ("softplus", "none", "formula", "softplus form", "There is no softplus"),
     ("beta", "raw", "formula", "no sigmoid", "beta is b itself, with no sigmoid"),
     ("inputs", "swapped", "formula", "a and b swapped", "a and b have changed places"),
+    ("parameters", "swapped", "formula", "parameters swapped", "dt_bias is taken for A_log"),
+    ("softplus", "silu", "formula", "softplus form", "SiLU stands in for softplus"),
     ("narrow", "sum", *_NARROW, "a + dt_bias is rounded to a's dtype"),
     ("narrow", "exp", *_NARROW, "exp(A_log) is rounded to A_log's dtype"),
 )
@@ -36,6 +39,18 @@ def alternatives() -> Iterator[Alternative | Fit]:
 
     yield from (Alternative(*slip) for slip in _SLIPS)
     yield from map(threshold, (1, 2, 3, 4, 5, 6, 8, 10))
+
+
+def parameters(raw: bool = True) -> Choice:
+    """The factor for the dtype of A_log and dt_bias, which models keep in FP32 or in their own."""
+    text, blame = "with A_log and dt_bias in FP32", Blame("interface", "float32 parameters")
+    levels = (Level("same"), Level("float32", text, blame, ("float32_parameters",)))
+    return Choice("parameters", levels[: 1 + raw])
+
+
+def in_float32(inputs: Arrays) -> Arrays:
+    """The parameters, moved off the values that 16 bits can hold."""
+    return {n: inputs[n].astype(np.float32) * np.float32(1.0015) for n in ("A_log", "dt_bias")}
 
 
 def inputs_for(g: Array, beta: Array, dtype: DTypeLike) -> Arrays:
@@ -56,6 +71,8 @@ def gates(inputs: Arrays, reading: Reading) -> Arrays:
         log, bias = log[:, None], bias.reshape(len(log), -1)
     elif "inputs" in reading:
         a, b = b, a
+    if "parameters" in reading and log.shape == bias.shape:
+        log, bias = bias, log
     x = a if "dt_bias" in reading else a + bias
     rate = {"itself": log, "negated": -log}.get(str(reading.get("A")), np.exp(log))
     if reading.get("narrow") == "sum":
@@ -63,9 +80,12 @@ def gates(inputs: Arrays, reading: Reading) -> Arrays:
     elif reading.get("narrow") == "exp":
         rate = widened(rate.astype(inputs["A_log"].dtype))
     forms = {"relu": np.maximum(x, 0), "sigmoid": sigmoid(x), "exp": np.exp(x), "none": x}
+    forms["silu"] = x * sigmoid(x)
     step = forms.get(str(reading.get("softplus")), np.logaddexp(0, x))
     if "threshold" in reading:
         step = np.where(x > number_in(reading, "threshold"), x, step)
     if "dt_bias" in reading:
         step = step + bias
+    if reading.get("lower_bound"):
+        rate, step = -number_in(reading, "lower_bound"), sigmoid(rate * x)
     return {"g": -rate * step, "beta": b if "beta" in reading else sigmoid(b)}

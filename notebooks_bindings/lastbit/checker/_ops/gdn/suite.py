@@ -8,13 +8,14 @@ import numpy as np
 from lastbit import cases
 from lastbit._base.arrays import Array, numpy_dtype
 from lastbit.checker._op import Op, with_nan
+from lastbit.checker._ops import pools
 from lastbit.checker._readings import number_in
 from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings, Size, size_of
 from lastbit.checker._trial import UPSTREAM, Arrays
 
-from . import token_states
-from .conventions import FLAG, in_declared_form, padding_slot
+from . import raw_gates, token_states
+from .conventions import FLAG, in_declared_form
 
 REGIMES: tuple[Settings, ...] = ({}, {"tokens": 1})
 """Prefill and decode."""
@@ -33,6 +34,13 @@ EXTRAS: tuple[Settings, ...] = (
     {"beta": "zero", "gates": "steep", "tokens": 1},  # nothing hides a state that decays too little
     {"beta": "once", "gates": "slow", "tokens": 2049},
     {"beta": "one", "gates": "zero"},
+    # Only an idle state shows, in any class, that a pool or a gate's parameters lose bits.
+    *({"beta": "zero", "state": "pool", "tokens": n} for n in (1, 20)),
+    {"beta": "zero", "state": "token-pool", "gates": "zero"},
+    {"beta": "zero", "parameters": "float32"},
+    *({"state": "token-pool", "tokens": n} for n in (2, token_states.MAX_TOKENS)),
+    {"state": "token-pool", "packing": "ragged"},
+    {"state": "pool", "packing": "ragged", "tokens": 20},
     {"nan": "v", "packing": "ragged"},
     {"nan": "k", "tokens": 1},
     {"nan": "v", "dtype": "float16"},
@@ -63,7 +71,6 @@ _MILD_GATES = ("usual", "zero", "slow")
 _STRONG_DECAY = Blame("exponent range", "strong decay")
 _ZERO_INPUTS = Blame("formula", "zero inputs")
 _PACKING = Blame("carry", "packing")
-_POOL = Blame("indexing", "state pool")
 
 
 def factors(op: Op) -> Iterator[Factor]:
@@ -111,10 +118,6 @@ def _ways_to_call(op: Op) -> Iterator[Factor]:
         features, shows = ("packing", *features), "packed equals separate"
         return Level(value, text, _PACKING, features, crossed, {"rows": 3}, shows)
 
-    def pool(value: str, text: str) -> Level:
-        features, shows = ("initial_state", "state_pool"), "only the named slots written"
-        return Level(value, text, _POOL, features, needs={"rows": 3}, shows=shows)
-
     def split(value: str, text: str) -> Level:
         blame = Blame("carry", "split run")
         return Level(
@@ -138,18 +141,20 @@ def _ways_to_call(op: Op) -> Iterator[Factor]:
     states = (
         Level("given", "with an initial state", carry, ("initial_state",)),
         Level("none", "without an initial state", carry),
-        pool("pool", "on a pool of states"),
-        pool("padded-pool", "on a pool of states with a padding slot"),
-        Level(
-            "token-pool",
+        *pools.levels(
+            "", "on a pool of states", pools.POOL, {"rows": 3}, "initial_state", "state_pool"
+        ),
+        *pools.levels(
+            "token-",
             "when the state after each token is stored",
             Blame("carry", "token states"),
-            ("initial_state", "token_states"),
-            needs={"rows": 3, "tokens": 4},
-            shows="a state for each token",
+            {"rows": 3, "tokens": 4},
+            "initial_state",
+            "token_states",
         ),
     )
     yield Choice("state", states, simplest="none")
+    yield raw_gates.parameters(op.declared["gate"] == "raw")
     flag, shows = Blame("flag", "l2norm"), "flags have their effect"
     on, off = f"with {FLAG}=True", f"with {FLAG}=False"
     l2norm = (Level("on", on, flag, ("l2norm",)), Level("off", off, flag, shows=shows))
@@ -233,6 +238,7 @@ def _values(op: Op) -> Iterator[Factor]:
 def allows(op: Op, s: Settings) -> bool:
     packed, pooled = s["packing"] != "none", "pool" in str(s["state"])
     in_pieces = op.contract.max_tokens or op.contract.token_multiple
+    by_token, narrow = "token" in str(s["state"]), op.declared["state_dtype"] != "float32"
     idle, heads = s["beta"] == "zero", int(s["heads"])
     fed = int(s["tokens"]) > (op.contract.max_tokens or int(s["tokens"]))
     conflicts = (
@@ -241,19 +247,19 @@ def allows(op: Op, s: Settings) -> bool:
         s["grouping"] == "all" and heads == 1,
         packed and (in_pieces or s["layout"] == "far"),
         pooled and (op.contract.token_multiple or s["final-state"] == "unasked"),
-        (s["packing"] == "empty" or s["state"] == "padded-pool") and int(s["rows"]) < 2,
+        (s["packing"] == "empty" or "padded" in str(s["state"])) and int(s["rows"]) < 2,
         s["packing"] == "fresh" and s["state"] != "none",
         s["split"] != "no" and (packed or pooled or int(s["tokens"]) < 2),
         s["upstream"] == "state" and s["final-state"] == "unasked",
         s["backward"] == "yes" and (pooled or not _has_gradients(op, s)),
         pooled and op.declared["state_dtype"] == "float16" and s["values"] != "usual",
-        s["beta"] == "float32" and s["dtype"] == "float32",
+        "float32" in (s["beta"], s["parameters"]) and s["dtype"] == "float32",
         s["norms"] != "usual" and s["l2norm"] == "off",
         s["nan"] == "initial_state" and s["state"] == "none",
         s["gates"] == "absent" and (s["nan"] == "g" or s["zeros"] != "none"),
-        s["state"] == "token-pool"
-        and (packed or fed or int(s["tokens"]) > token_states.MAX_TOKENS),
-        pooled and fed and op.declared["state_dtype"] != "float32",  # each call would round it
+        by_token and (fed or int(s["tokens"]) > token_states.MAX_TOKENS),
+        pooled and fed and narrow,  # each call would round it
+        by_token and narrow and idle and s["gates"] != "zero",  # and so may each token
         op.declared["gate"] == "raw" and not _has_raw_form(op, s),
         # One hard value would hide the other.
         s["keys"] != "random" and s["beta"] not in ("usual", "high"),
@@ -293,7 +299,7 @@ def cost(s: Settings) -> float:
     key_size, value_size = size_of(s)
     state = 24  # a state takes as long to draw and to grade as this many tokens
     per_head = (int(s["tokens"]) + state) * max(key_size * value_size / 64**2, 0.5)
-    if s["state"] == "token-pool":
+    if "token" in str(s["state"]):
         per_head *= int(s["tokens"])
     return int(s["rows"]) * int(s["heads"]) * per_head * (4 if s["backward"] == "yes" else 1)
 
@@ -313,12 +319,13 @@ def build(op: Op, s: Settings) -> Arrays:
     case |= {"initial_state": None, FLAG: s["l2norm"] == "on"}
     state_shape = (rows, case["v"].shape[2], *size_of(s))
     if pooled := "pool" in str(s["state"]):
-        case |= {"state_indices": _slots(op, s), "inplace_state": True}
-        state_shape = (case["state_indices"].size + 3, *state_shape[1:])
-    if s["state"] == "token-pool":
-        case[token_states.KEYWORD] = (np.arange(1, rows + 1) % int(s["tokens"]) + 1).astype(
-            np.int32
-        )
+        shape = [rows]
+        if "token" in str(s["state"]):
+            shape.append(int(s["tokens"]))
+            case[token_states.KEYWORD] = token_states.accepted(*shape)
+        slots = pools.indices(shape, op.declared, padded="padded" in str(s["state"]))
+        case |= {"state_indices": slots, "inplace_state": True}
+        state_shape = (slots.size + pools.SPARE_SLOTS, *state_shape[1:])
     if s["state"] != "none":
         case["initial_state"] = op.random(s, "state", state_shape, scale=_magnitude(s) / 4)
         if pooled:
@@ -338,6 +345,8 @@ def build(op: Op, s: Settings) -> Arrays:
     if s["upstream"] == "state":
         case[UPSTREAM + "final_state"] = op.random(s, "upstream state", state_shape, scale=0.25)
     case = in_declared_form(case, op.declared)
+    if s["parameters"] == "float32":
+        case |= raw_gates.in_float32(case)
     if (name := str(s["nan"])) != "none":
         name = name if name in case else {"g": "a", "beta": "b"}[name]
         case[name] = with_nan(case[name], (0,) * case[name].ndim)
@@ -352,18 +361,6 @@ def _lengths(s: Settings) -> list[int] | None:
     ragged = (tokens, tokens * 2 // 5 | 1, 1, 64, tokens * 3 // 4 | 1, 2)
     pattern = {"equal": (tokens,), "empty": (tokens, 0, ragged[1])}.get(str(s["packing"]), ragged)
     return [min(pattern[i % len(pattern)], tokens) for i in reversed(range(rows))]
-
-
-def _slots(op: Op, s: Settings) -> Array:
-    """Out of order, and with the first slot in use unless that stands for padding."""
-    shape = [int(s["rows"]), int(s["tokens"])][: 2 if s["state"] == "token-pool" else 1]
-    count, padding = int(np.prod(shape)), padding_slot(op.declared)
-    free = [slot for slot in range(count + 3) if slot != padding]
-    slots = np.array([*free[count:1:-1], free[0]], np.int32).reshape(shape)
-    if s["state"] == "padded-pool":  # a stray write would go to the first or the last slot
-        slots[-1] = free[1]
-        slots[1::4] = padding
-    return slots
 
 
 def _magnitude(s: Settings) -> float:
