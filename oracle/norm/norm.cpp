@@ -15,13 +15,18 @@ std::vector<S> weighted_norm(const View& x, Index row, const View& weight, doubl
   const Index size = x.shape[3];
   std::vector<double> values(static_cast<std::size_t>(size));
   read_row(x, x.flat_offset(row, 3), values.data());
+  // An exact factor on the row keeps the squares of FP64 inputs within a double's range.
+  double largest = sqrt(eps);
+  for (const double value : values) largest = std::max(largest, std::abs(value));
+  const S unit = largest > 0x1p400 ? 0x1p-600 : largest < 0x1p-400 ? 0x1p600 : 1.0;
   S sum = 0;
-  for (const double value : values) sum += S(value) * S(value);
-  const S root = sqrt(sum / S(static_cast<double>(size)) + S(eps));
+  for (const double value : values) sum += (S(value) * unit) * (S(value) * unit);
+  const S root = sqrt(sum / S(static_cast<double>(size)) + S(eps) * unit * unit);
   std::vector<S> normed;
   normed.reserve(values.size());
   for (Index i = 0; i < size; ++i) {
-    normed.push_back((S(offset) + S(read(weight, weight.offset(i)))) * S(values[i]) / root);
+    const S factor = S(offset) + S(read(weight, weight.offset(i)));
+    normed.push_back(factor * (S(values[i]) * unit / root));
   }
   return normed;
 }

@@ -142,6 +142,23 @@ def test_the_cosine_of_a_tiny_angle_is_below_one(precision, dtype, angle):
     assert_values(got[..., 0], below)
 
 
+@everywhere
+@pytest.mark.parametrize("size", [5e-324, 1e-170, 1.0, 1e170, 1.7e308])
+def test_a_norm_at_any_scale_and_a_gate_just_below_one(precision, dtype, size):
+    weight, below, _ = ties(dtype)
+    x, gate = np.full(2, size), np.full(2, 900.0)
+    settings = {"activation": "sigmoid", "precision": precision, "dtype": dtype}
+    assert_values(oracle.gated_rms_norm(x, gate, weight, 0.0, **settings), below)
+
+
+@everywhere
+def test_softplus_of_a_large_tie_is_just_above_it(precision, dtype):
+    a, _, above = ties(dtype, 1024.0)
+    zeros = np.zeros(2)
+    g, _ = oracle.gdn_gates(a, zeros, zeros, zeros, precision=precision, dtype=dtype)
+    assert_values(g, -above)
+
+
 # A higher precision is never worse, and an estimate is never 0 for a wrong value.
 
 
