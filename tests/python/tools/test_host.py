@@ -175,6 +175,23 @@ def test_no_setting_changes_an_ops_inputs_or_results(op):
         assert digest(found) == expected, name
 
 
+@pytest.mark.parametrize("op", ["rope", "prefill", "conv", "gates", "gated_norm", "norm_rope"])
+def test_no_setting_changes_an_ops_gradients(op):
+    trial = Trial(op, {"tokens": 3, "dtype": "float32"})
+    inputs = trial.inputs("cpu")
+    first = next(iter(inputs.values())).requires_grad_()
+
+    def gradient():
+        result = trial.ours(inputs)[0]
+        return torch.autograd.grad(result, first, result.detach())
+
+    expected = gradient()
+    for name, host in HOSTS.items():
+        with host():
+            found = gradient()
+        lb.assert_bit_equal(found, expected, name=name)
+
+
 @pytest.mark.parametrize("host", HOSTS)
 def test_no_setting_changes_a_study_or_a_table(host):
     case = lb.cases.gated_delta_rule(tokens=70, key_size=16, magnitude=1e-39)
