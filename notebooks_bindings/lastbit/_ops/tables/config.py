@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lastbit import _core
 from lastbit._base.arrays import Array, is_tensor
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.host import in_default_environment
 from lastbit._base.profiles import warn
 
@@ -144,7 +145,7 @@ def _length(seq_len: int | None, positions: Array | None) -> int:
 
 def _layer_model(model: TextModel, layer_type: str | None, ignored: Collection[str]) -> TextModel:
     """The model with today's keys, a layer type's overrides and its class's defaults filled in."""
-    model_type, family, written = model
+    model_type, family, written = model.model_type, model.family, model.fields
     if family.own_positions:
         raise ValueError(
             f"config: got the model type {model_type!r}, whose angles follow a scheme of its own, "
@@ -164,7 +165,7 @@ def _layer_model(model: TextModel, layer_type: str | None, ignored: Collection[s
     return model._replace(fields=defaults | fields | _layer_overrides(model, layer_type))
 
 
-def _layer_overrides(model: TextModel, layer_type: str | None) -> dict[str, Any]:
+def _layer_overrides(model: TextModel, layer_type: str | None) -> Keywords:
     fields = model.fields
     by_index = without_nulls("per_layer_config", fields.get("per_layer_config", {}))
     if by_index and layer_type in _list("layer_types", fields.get("layer_types", [])):
@@ -177,7 +178,7 @@ def _layer_overrides(model: TextModel, layer_type: str | None) -> dict[str, Any]
     return {}
 
 
-def _parameters(model: TextModel, layer_type: str | None) -> dict[str, Any]:
+def _parameters(model: TextModel, layer_type: str | None) -> Keywords:
     """The layer type's `rope_parameters`, with what they take from the top level."""
     fields = model.fields
     usual = model.family.defaults.get("rope_parameters", {})
@@ -214,8 +215,8 @@ def _flat_spelling(model: TextModel, layer_type: str | None) -> Spelling:
 
 
 def _spread_over_layers(
-    model: TextModel, spelling: Spelling, scaling: dict[str, Any], usual: dict[str, Any]
-) -> dict[str, Any]:
+    model: TextModel, spelling: Spelling, scaling: Keywords, usual: Keywords
+) -> Keywords:
     if not spelling:
         if scaling or {"rope_theta", "partial_rotary_factors"} & model.fields.keys():
             raise ValueError(
@@ -242,7 +243,7 @@ def _spread_over_layers(
     return layers
 
 
-def _pick_layer(by_layer: dict[str, Any], layer_type: str | None) -> dict[str, Any]:
+def _pick_layer(by_layer: Keywords, layer_type: str | None) -> Keywords:
     names = [name for name, own in by_layer.items() if isinstance(own, Mapping)]
     if layer_type is None and len(names) == 1:
         layer_type = names[0]
@@ -267,7 +268,7 @@ def _check_flat(model: TextModel, layer_type: str | None) -> None:
         )
 
 
-def _rope_type(model: TextModel, given: dict[str, Any]) -> str:
+def _rope_type(model: TextModel, given: Keywords) -> str:
     spelled = given.get("rope_type", given.get("type", "default"))
     kind = _OLD_TYPES.get(spelled, spelled) if isinstance(spelled, str) else spelled
     if kind == "yarn" and model.model_type in ("phi3", "phi4_multimodal"):
@@ -278,9 +279,9 @@ def _rope_type(model: TextModel, given: dict[str, Any]) -> str:
     return str(kind)
 
 
-def _geometry(model: TextModel, given: dict[str, Any], kind: str) -> dict[str, Any]:
+def _geometry(model: TextModel, given: Keywords, kind: str) -> Keywords:
     fields = model.fields
-    found: dict[str, Any] = {"rope_theta": number("rope_theta", given.get("rope_theta"))}
+    found: Keywords = {"rope_theta": number("rope_theta", given.get("rope_theta"))}
     # Latent attention, and GPT-J, name the rotated width itself.
     for key in ("qk_rope_head_dim", "rotary_dim"):
         if key in fields and kind != "proportional":
@@ -300,16 +301,18 @@ def _geometry(model: TextModel, given: dict[str, Any], kind: str) -> dict[str, A
     if not 0 <= share <= 1:
         raise ValueError(f"partial_rotary_factor: got {share}, wanted 0 to 1")
     if kind == "proportional":
+        if head % 2:
+            warn(f"head_dim: got {head}, which is odd, and taken as {head - 1}")
         return found | {"width": head // 2 * 2, "turning_pairs": int(share * head // 2)}
     whole = kind == "default" and model.family.always_whole
     return found | {"width": head if whole else int(head * share)}
 
 
-def _scaling(given: dict[str, Any], kind: str) -> dict[str, Any]:
-    def required(*keys: str) -> dict[str, Any]:
+def _scaling(given: Keywords, kind: str) -> Keywords:
+    def required(*keys: str) -> Keywords:
         return {key: number(key, given.get(key)) for key in keys}
 
-    def unless_zero(*keys: str) -> dict[str, Any]:
+    def unless_zero(*keys: str) -> Keywords:
         return required(*(key for key in keys if given.get(key)))
 
     def limit() -> int:
@@ -324,7 +327,7 @@ def _scaling(given: dict[str, Any], kind: str) -> dict[str, Any]:
 
     key = "original_max_position_embeddings"
     original = count(key, given[key]) if key in given else limit()
-    found: dict[str, Any] = {key: original}
+    found: Keywords = {key: original}
     if kind == "llama3":
         return found | required("factor", "low_freq_factor", "high_freq_factor")
     found |= required("factor") if "factor" in given else {"factor": limit() / original}
@@ -341,7 +344,7 @@ def _scaling(given: dict[str, Any], kind: str) -> dict[str, Any]:
     return found
 
 
-def _mrope(model: TextModel, given: dict[str, Any]) -> dict[str, Any]:
+def _mrope(model: TextModel, given: Keywords) -> Keywords:
     sections = given.get("mrope_section", model.family.mrope_section)
     if sections is None:
         return {}
@@ -353,11 +356,11 @@ def _mrope(model: TextModel, given: dict[str, Any]) -> dict[str, Any]:
     return {"mrope": order, "mrope_section": sizes}
 
 
-def _by_layer(parameters: dict[str, Any]) -> bool:
+def _by_layer(parameters: Keywords) -> bool:
     return any(isinstance(value, Mapping) for value in parameters.values())
 
 
-def _list(name: str, value: object) -> list[Any]:
+def _list(name: str, value: object) -> list[Foreign]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name}: got {value!r:.80}, wanted a list")
     return list(value)

@@ -26,23 +26,30 @@ def guesses(
     fields, family = filled.fields, filled.family
     if family.fp64_angles:
         yield "model_type: this family computes its angles in FP64, and lastbit in FP32"
+    for key in sorted(written.nulls & {*family.names.values(), *family.reads}):
+        yield f"{key}: got null, and taken as its default, which transformers may not do"
     usual = family.defaults.get("rope_parameters", {}).get(layer_type) or family.defaults
     kind = given.get("rope_type", given.get("type", "default"))
     share = 1 if family.always_whole and kind == "default" else given.get(_SHARE, 1)
+    by_layer = written.fields.get("rope_parameters")
+    saved = by_layer.get(layer_type) if isinstance(by_layer, Mapping) else None
+    unsaved_layer = not saved and usual is not family.defaults
     if "qk_rope_head_dim" in fields:
         head = width if "head_dim" in family.ignores else fields.get("head_dim", width)
         odd = head not in (width, family.defaults.get("head_dim", width))
         odd = odd or share not in (1, usual.get(_SHARE))
+        odd = odd or (unsaved_layer and width != family.defaults.get("qk_rope_head_dim"))
         # Mistral 4 narrows its heads only through the partial factor of a scaled rope_parameters.
-        whole = filled.model_type == "mistral4" and (kind == "default" or "rope_scaling" in fields)
+        unfilled = "rope_scaling" in fields or (written.built and _SHARE not in (by_layer or ()))
+        whole = filled.model_type == "mistral4" and (kind == "default" or unfilled)
         if whole or (odd and (head is None or int(head * share) != width)):
             yield (
                 f"qk_rope_head_dim: taken as the rotated width, though head_dim and {_SHARE} "
                 "give another, which transformers may use"
             )
-    by_layer = written.fields.get("rope_parameters")
-    saved = by_layer.get(layer_type) if isinstance(by_layer, Mapping) else None
-    if by_layer and not saved and usual is not family.defaults:
+    if filled.model_type == "step3p5" and _SHARE in fields and _SHARE not in (saved or ()):
+        yield f"{_SHARE}: taken from the top level, where transformers reads it only with scaling"
+    if by_layer is not None and unsaved_layer:
         yield "rope_parameters: got one set for all layer types, which releases read in other ways"
     if usual.get(_SHARE, 1) != 1 and _SHARE not in (saved or given):
         yield f"{_SHARE}: missing from rope_parameters, where transformers has a default of its own"

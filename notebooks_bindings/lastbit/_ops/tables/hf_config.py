@@ -4,9 +4,11 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+
+from lastbit._base.foreign import Fields, Foreign, Keywords
 
 from .families import Family, family_of
 
@@ -15,7 +17,7 @@ class HfConfig(Protocol):
     model_type: str
 
 
-ConfigLike: TypeAlias = HfConfig | Mapping[str, Any] | str | os.PathLike[str]
+ConfigLike: TypeAlias = HfConfig | Fields | str | os.PathLike[str]
 """An HF config object, a dict, or the path of a config.json or of its folder."""
 
 MAX_FILE_BYTES = 16 << 20
@@ -28,8 +30,11 @@ class TextModel(NamedTuple):
     model_type: str | None
     family: Family
     """`UNKNOWN` for a model type that lastbit does not know, or for none."""
-    fields: dict[str, Any]
+    fields: Keywords
     """What the config itself says, less its nulls."""
+    nulls: frozenset[str]
+    built: bool
+    """Whether it is an HF object, whose class has already filled it in."""
 
 
 def text_model(config: ConfigLike) -> TextModel:
@@ -37,14 +42,18 @@ def text_model(config: ConfigLike) -> TextModel:
     fields = _fields_of(_read(Path(config)) if isinstance(config, str | os.PathLike) else config)
     model_type = _model_type(fields, None)
     for _ in range(len(_TEXT_KEYS)):
-        key = next((key for key in _TEXT_KEYS if key in fields), None)
+        key = next((key for key in _TEXT_KEYS if fields.get(key) is not None), None)
         if key is not None:
-            fields = _fields_of(fields[key], key)
+            config = fields[key]
+            fields = _fields_of(config, key)
             model_type = _model_type(fields, model_type)
-    return TextModel(model_type, family_of(model_type), fields)
+    nulls = frozenset(key for key, value in fields.items() if value is None)
+    built = not isinstance(config, Mapping | str | os.PathLike)
+    fields = without_nulls("config", fields)
+    return TextModel(model_type, family_of(model_type), fields, nulls, built)
 
 
-def without_nulls(name: str, fields: object) -> dict[str, Any]:
+def without_nulls(name: str, fields: object) -> Keywords:
     """A null stands for a key's default, except in the keys of `_NULL_MATTERS`."""
     if not isinstance(fields, Mapping):
         raise TypeError(f"{name}: got {fields!r:.80}, wanted a dict")
@@ -53,7 +62,7 @@ def without_nulls(name: str, fields: object) -> dict[str, Any]:
     }
 
 
-def mentions(fields: Mapping[str, Any], key: str) -> bool:
+def mentions(fields: Fields, key: str) -> bool:
     """Whether `key` is at the top level or, if it is `alpha`, among the parameters."""
     parameters = (fields.get("rope_scaling"), fields.get("rope_parameters"))
     return key in fields or (key == "alpha" and "'alpha'" in str(parameters))
@@ -76,7 +85,7 @@ def count(name: str, value: object, least: int = 1) -> int:
     return int(found)
 
 
-def _model_type(fields: Mapping[str, Any], outer: str | None) -> str | None:
+def _model_type(fields: Fields, outer: str | None) -> str | None:
     """A wrapper's type stands for that of its text model."""
     name = fields.get("model_type") or outer
     if name is not None and not isinstance(name, str):
@@ -84,7 +93,7 @@ def _model_type(fields: Mapping[str, Any], outer: str | None) -> str | None:
     return family_of(name).text or name
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Keywords:
     path = path.expanduser()
     if path.is_dir():
         path /= "config.json"
@@ -105,7 +114,7 @@ def _read(path: Path) -> dict[str, Any]:
     return fields
 
 
-def _fields_of(config: Any, name: str = "config") -> dict[str, Any]:
+def _fields_of(config: Foreign, name: str = "config") -> Fields:
     if not isinstance(config, Mapping):
         if not hasattr(config, "__dict__") or not hasattr(config, "model_type"):
             raise TypeError(
@@ -114,5 +123,5 @@ def _fields_of(config: Any, name: str = "config") -> dict[str, Any]:
             )
         # to_dict() copies deeply, which takes longer than the tables do.
         own = config.to_dict() if getattr(config, "is_heterogeneous", False) else vars(config)
-        config = {"model_type": config.model_type, "per_layer_config": {}, **own}
-    return without_nulls(name, config)
+        return {"model_type": config.model_type, "per_layer_config": {}, **own}
+    return config
