@@ -5,7 +5,7 @@ device. On the CPU and on the GPU the bits are the same: those of Hugging Face e
 """
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import _core, cases, oracle, simulate
 from ._base.compare import Comparison, Difference, assert_bit_equal, compare
@@ -78,7 +78,7 @@ if importlib.util.find_spec("torch") is None:  # `import *` and help() would fai
     __all__.remove("patch")
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _LAZY_MODULES:
         return importlib.import_module(f".{name}", __name__)
     if name not in _LAZY:

@@ -2,11 +2,15 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
+
+from .foreign import Foreign
+
+NumpyArray: TypeAlias = npt.NDArray[Foreign]
 
 if TYPE_CHECKING:
     import torch
@@ -14,7 +18,7 @@ if TYPE_CHECKING:
     Tensor: TypeAlias = torch.Tensor
     Device: TypeAlias = torch.device
     DType: TypeAlias = torch.dtype
-    Array: TypeAlias = np.ndarray[Any, Any] | Tensor
+    Array: TypeAlias = NumpyArray | Tensor
 else:  # names for annotations and help(), without importing torch
     Tensor, Device, DType, Array = (type(x, (), {}) for x in ("Tensor", "Device", "DType", "Array"))
 
@@ -44,7 +48,7 @@ def dtype_name(dtype: DTypeLike) -> str:
     return name
 
 
-def numpy_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+def numpy_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:
     name = dtype_name(dtype)
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
@@ -58,7 +62,7 @@ def on_device_of(like: Array, x: Array) -> Array:
     return x.to(like.device) if is_tensor(x) and is_tensor(like) else x
 
 
-def to_numpy(x: Array) -> np.ndarray[Any, Any]:
+def to_numpy(x: Array) -> NumpyArray:
     """The same bits as a NumPy array; it shares a CPU tensor's memory."""
     if not is_tensor(x):
         array = np.asarray(x)

@@ -4,9 +4,10 @@ import functools
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+
+from .foreign import Foreign, Function
 
 
 def available() -> bool:
@@ -20,13 +21,13 @@ def _modeling() -> ModuleType:
     return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 
-def wrappers(outermost: object) -> Iterator[Any]:
+def wrappers(outermost: object) -> Iterator[Foreign]:
     """One of HF's functions, and then each thing inside it down to the eager body.
 
     The wrappers silently call FLA or a hub kernel if one imports. Where the `kernels` package is
     installed the outermost is a torch module, whose `forward` has the function in its closure.
     """
-    inner: Any = outermost
+    inner: Foreign = outermost
     while inner is not None:
         yield inner
         if hasattr(inner, "kernel_layer_name") and hasattr(type(inner), "forward"):
@@ -35,12 +36,12 @@ def wrappers(outermost: object) -> Iterator[Any]:
             inner = None if inspect.ismethod(inner) else getattr(inner, "__wrapped__", None)
 
 
-def body_of(outermost: object) -> Callable[..., Any]:
-    body: Callable[..., Any] = [*wrappers(outermost)][-1]
+def body_of(outermost: object) -> Function:
+    body: Function = [*wrappers(outermost)][-1]
     return body
 
 
-def function(name: str) -> Callable[..., Any]:
+def function(name: str) -> Function:
     """The eager body of one of Qwen3.5's functions."""
     found = getattr(_modeling(), name, None)
     if found is None:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-Row: TypeAlias = dict[str, Any]
+from .foreign import Foreign
+
+Row: TypeAlias = dict[str, Foreign]
 """Plain values by column. A column whose name ends in "share" holds a fraction."""
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import safetensors
@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from lastbit._base.arrays import Array, is_tensor, to_numpy
 from lastbit._base.files import replacing
+from lastbit._base.foreign import Fields, Keywords
 from lastbit._ops.registry import SPECS
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -27,13 +28,13 @@ class Case:
 
     op: str
     label: str
-    inputs: dict[str, Any] = field(repr=False)
+    inputs: Keywords = field(repr=False)
     """The call's keywords, with contiguous NumPy arrays."""
-    notes: dict[str, Any] = field(default_factory=dict, repr=False)
+    notes: Keywords = field(default_factory=dict, repr=False)
     """What the writer adds: the checker keeps here how to replay a failure."""
 
 
-def captured_recipe(case: Case) -> dict[str, Any] | None:
+def captured_recipe(case: Case) -> Keywords | None:
     """How the model that `lastbit.capture` took a case from departs from lastbit's defaults."""
     if "recipe" not in case.notes:
         return None
@@ -42,7 +43,7 @@ def captured_recipe(case: Case) -> dict[str, Any] | None:
     return dict(case.notes["recipe"])
 
 
-def with_recipe(inputs: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+def with_recipe(inputs: Fields, recipe: Fields) -> Keywords:
     """The keywords under which lastbit's own function computes what the model did."""
     keywords = {**inputs, **recipe}
     if keywords.pop("halved", False):
@@ -75,7 +76,7 @@ def read_tensors(path: Path, of_a_case: bool = False) -> tuple[dict[str, Array],
         ) from None
 
 
-def check_format(path: Path, header: Mapping[str, Any], name: str, newest: int) -> None:
+def check_format(path: Path, header: Fields, name: str, newest: int) -> None:
     """Refuses another format than `name`, and a version that this release cannot know."""
     if header.get("format") != name:
         raise ValueError(f"{path}: got the format {header.get('format')!r}, wanted {name!r}")
@@ -117,7 +118,7 @@ def write(path: PathLike, case: Case) -> Path:
     return Path(path)
 
 
-def save(path: PathLike, op: str, case: Mapping[str, Any], *, label: str = "") -> Path:
+def save(path: PathLike, op: str, case: Fields, *, label: str = "") -> Path:
     """Writes a case, a dict of keywords as the generators give it, and returns the path.
 
     Arrays may be NumPy's or torch's, on any device; their bits are kept and their strides are not.

@@ -4,10 +4,10 @@ import importlib
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from lastbit._base.arrays import Array
-from lastbit._ops.spec import Keywords, peer
+from lastbit._base.foreign import Keywords
+from lastbit._ops.spec import peer
 
 from .trials import Trial, results_in
 
@@ -70,7 +70,7 @@ def results(trial: Trial, inputs: Keywords) -> tuple[Array, ...]:
         solve = peer("fla.ops.utils.solve_tril", "solve_tril")
         with _inverse_on_the_profiles_warps():
             return (solve(l.view(1, -1, 1, l.shape[-1]), output_dtype=l.dtype).view_as(l),)
-    arguments: dict[str, Any] = dict(inputs)
+    arguments: Keywords = dict(inputs)
     if offsets := inputs.get("cu_seqlens"):
         arguments["cu_seqlens"] = peer("torch", "tensor")(offsets, device=inputs["q"].device)
     return results_in(peer("fla.ops.gated_delta_rule", _RULES[trial.op])(**arguments))

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from random import Random
 
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._ops.draws import to_torch
 from lastbit._ops.registry import MODES, SPEC_OF_MODE
-from lastbit._ops.spec import DTYPES, Keywords
+from lastbit._ops.spec import DTYPES
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,9 @@ class Trial:
     def draw(cls, op: str, seed: int) -> "Trial":
         """A random one inside the envelope."""
         rng = Random(f"{op} {seed}")
-        return cls(op, MODES[op].draw(rng) | {"dtype": rng.choice(DTYPES), "seed": seed})
+        case = MODES[op].draw(rng)
+        case.setdefault("dtype", rng.choice(DTYPES))
+        return cls(op, case | {"seed": seed})
 
     @property
     def name(self) -> str:

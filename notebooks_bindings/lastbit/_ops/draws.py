@@ -3,14 +3,14 @@
 import functools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from lastbit import _core
 from lastbit._base import arrays
 from lastbit._base.arrays import Array, Device, DTypeLike, numpy_dtype
+from lastbit._base.foreign import Fields, Keywords
 
 
 def random(
@@ -44,7 +44,7 @@ def uniform(
     return draw(distribution="uniform", scale=high - low, shift=low)
 
 
-def to_torch(case: Mapping[str, Any], device: Device | str = "cpu") -> dict[str, Any]:
+def to_torch(case: Fields, device: Device | str = "cpu") -> Keywords:
     """The case with its arrays as torch tensors. On the CPU they share the arrays' memory."""
     return {
         name: arrays.to_torch(x, device) if isinstance(x, np.ndarray) else x

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Function
+from lastbit._base.foreign import Keywords as Keywords
 from lastbit._base.timing import Call
 from lastbit._torch.operator import Operator
 
 DTYPES = ("bfloat16", "float16", "float32")
 
-Keywords: TypeAlias = dict[str, Any]
 Contenders: TypeAlias = dict[str, Callable[[], Call]]
 """By name, a function that prepares the call to time. It raises ImportError for a missing peer."""
 
@@ -47,11 +48,11 @@ class Mode:
     """One use of an op, such as prefill or a backward pass. Its functions take the generator's
     inputs and `options` as keywords, leave them unchanged, and return an array or a tuple."""
 
-    ours: Callable[..., Any]
-    eager: Callable[..., Any]
+    ours: Function
+    eager: Function
     """Real HF eager, from the installed transformers. It takes tensors."""
     draw: Callable[[Random], Keywords]
-    """The generator's keywords, apart from dtype and seed, for a random trial in the envelope."""
+    """The generator's keywords for a random trial in the envelope. Without a dtype, any will do."""
     recorded: Sequence[Recorded]
     """They lie on each side of every threshold at which eager changes its arithmetic."""
     benchmarks: Sequence[Benchmark] = ()
@@ -75,9 +76,9 @@ class Mode:
 class Spec:
     name: str
     """As case files and the checker spell it."""
-    oracle: Callable[..., Any]
+    oracle: Function
     generate: Callable[..., Keywords] = dict
-    operators: Sequence[Operator] = ()
+    operators: Sequence[Operator[object]] = ()
     """Each names its inputs, and has its torch schema."""
     modes: Mapping[str, Mode] = field(default_factory=dict)
     """By the name that trials and recordings use, which no other op's mode has."""
@@ -87,8 +88,8 @@ class Spec:
     """For a backward pass, its op. The checker has it as a feature of that op."""
 
 
-def peer(module: str, name: str) -> Callable[..., Any]:
-    function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+def peer(module: str, name: str) -> Function:
+    function: Function = getattr(importlib.import_module(module), name)
     return function
 
 

@@ -1,14 +1,15 @@
 """An operator's `Derivative` as a node of torch's autograd graph."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch.autograd.function import FunctionCtx
 
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Foreign
 
-from .operator import Operator
+from .operator import Operator, Results
 
 
 class Unsaved(NamedTuple):
@@ -20,8 +21,8 @@ class Unsaved(NamedTuple):
 
 def save(
     ctx: FunctionCtx,
-    operator: Operator,
-    arguments: Sequence[Any],
+    operator: Operator[object],
+    arguments: Sequence[Foreign],
     output: object,
     edges: Iterable[str],
 ) -> None:
@@ -63,7 +64,7 @@ class _Final(torch.autograd.Function):  # type: ignore[misc]
         )
 
 
-def backward(ctx: FunctionCtx, *grads: Array | None) -> Any:
+def backward(ctx: FunctionCtx, *grads: Array | None) -> object:
     saved = ctx.saved_tensors
     inputs = ctx.record(**ctx.inputs | dict(zip(ctx.saved_names, saved, strict=True)))
 
@@ -80,7 +81,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     """Does what a registered operator does, with much less overhead."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, *values: Any) -> object:
+    def forward(ctx: FunctionCtx, *values: Foreign) -> object:
         operator, arguments = values[-1]
         output = operator.run(*arguments)
         save(ctx, operator, arguments, output, (*operator.differentiable, "the call"))
@@ -91,6 +92,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
     backward = staticmethod(backward)
 
 
-def call(operator: Operator, *arguments: object) -> Any:
+def call(operator: Operator[Results], *arguments: object) -> Results:
     tensors = [getattr(arguments[0], name) for name in operator.differentiable]
-    return _Node.apply(*tensors, (operator, arguments))
+    results: Results = _Node.apply(*tensors, (operator, arguments))
+    return results

@@ -1,14 +1,14 @@
 """Runs an op in the cheapest way that keeps torch's graphs true."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from . import state
-from .operator import Operator
+from .operator import Operator, Results
 
 
-def call(operator: Operator, inputs: NamedTuple, *options: object) -> Any:
+def call(operator: Operator[Results], inputs: NamedTuple, *options: object) -> Results:
     """`operator.run(inputs, *options)`: through `torch.library` while torch compiles or traces, as
     an autograd node if a gradient is wanted, and otherwise as it is. Through `torch.library`, an
     empty tensor stands for a result of None."""
@@ -28,7 +28,7 @@ def call(operator: Operator, inputs: NamedTuple, *options: object) -> Any:
     return results
 
 
-def needs_gradients(operator: Operator, inputs: NamedTuple) -> bool:
+def needs_gradients(operator: Operator[object], inputs: NamedTuple) -> bool:
     """Whether autograd wants any. One that the operator cannot give is refused."""
     state.refuse_tangents(inputs)
     if not state.tracked(inputs):

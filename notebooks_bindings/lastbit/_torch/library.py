@@ -7,21 +7,20 @@ Arguments are checked when the operator runs, by the same code as in any other c
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from . import autograd
-from .operator import OPERATORS, Operator, flatten
+from .operator import OPERATORS, Operator, Results, flatten
 
 _registering = threading.Lock()
 
 
 @functools.cache
-def _register(operator: Operator) -> None:
+def _register(operator: Operator[object]) -> None:
     assert operator.shapes is not None
 
-    def on_fields(function: Callable[..., Any]) -> Callable[..., object]:
+    def on_fields(function: Callable[..., object]) -> Callable[..., object]:
         def adapted(*values: object) -> object:
             results = function(*operator.regroup(values))
             if not isinstance(results, tuple):
@@ -54,6 +53,7 @@ def register_all() -> bool:
     return True
 
 
-def call(operator: Operator, *arguments: object) -> Any:
+def call(operator: Operator[Results], *arguments: object) -> Results:
     register_all()
-    return getattr(torch.ops.lastbit, operator.name).default(*flatten(*arguments))
+    registered: Callable[..., Results] = getattr(torch.ops.lastbit, operator.name).default
+    return registered(*flatten(*arguments))

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Generic, NamedTuple, TypeVar, get_args, get_origin
 
 from lastbit._base.arrays import Array, Tensor
+from lastbit._base.foreign import Foreign
 
-OPERATORS: list["Operator"] = []
+Results = TypeVar("Results", covariant=True)
+OPERATORS: list["Operator[object]"] = []
 
 _TYPES: dict[object, str] = {Array: "Tensor", int: "int", float: "float", bool: "bool", str: "str"}
 _TYPES |= {Array | None: "Tensor?", float | None: "float?", str | None: "str?", int | None: "int?"}
@@ -25,7 +27,7 @@ class Derivative(NamedTuple):
     It returns the inputs' gradients by name."""
 
 
-class Operator:
+class Operator(Generic[Results]):
     """`lastbit::<name>`. `run` takes a record that holds all the arrays, and then records and plain
     values, whose annotations give the schema. It returns an array or a tuple, and none of its
     inputs. `shapes` takes the same, and returns empty tensors like a valid call's results.
@@ -34,8 +36,8 @@ class Operator:
     def __init__(
         self,
         name: str,
-        run: Callable[..., Any],
-        shapes: Callable[..., Any] | None,
+        run: Callable[..., Results],
+        shapes: Callable[..., Results] | None,
         writes: tuple[str, ...] = (),
         derivative: Derivative | None = None,
     ) -> None:
@@ -60,7 +62,7 @@ class Operator:
         )
         return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self._results)})"
 
-    def regroup(self, values: Iterable[object]) -> list[Any]:
+    def regroup(self, values: Iterable[object]) -> list[Foreign]:
         """`run`'s arguments, from what `flatten` made of them."""
         rest = iter(values)
         return [

@@ -135,7 +135,7 @@ class CFunction(ThisProcess):
         kind = one_of("device", str(handling.device or "cpu").partition(":")[0], ("cpu", "cuda"))
         return super().prepare(op, handling._replace(arrays="numpy" if kind == "cpu" else "torch"))
 
-    def _plain(self, *leading: Array, **options: Array) -> Array | list[Array]:
+    def _plain(self, *leading: Any, **options: Any) -> Array | list[Array]:
         """An op that has `c_outputs`. Its leading arguments are the first fields of its struct."""
         fields = [field[0] for field in _struct(f"{self._op.name}_call")._fields_]
         names = [name for name in fields if name not in ("size", "message")]

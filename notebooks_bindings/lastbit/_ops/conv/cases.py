@@ -1,8 +1,7 @@
 """Seeded inputs for the convolution."""
 
-from typing import Any
-
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.foreign import Keywords
 from lastbit._ops.draws import random, require_counts
 
 
@@ -16,7 +15,7 @@ def causal_conv1d(
     with_bias: bool = False,
     with_state: bool = False,
     seed: int = 0,
-) -> dict[str, Any]:
+) -> Keywords:
     """x, weight, bias and, if asked for, state. As in a model, x is [B, T, C] in memory."""
     require_counts(batch=batch, tokens=tokens, channels=channels, width=width)
     case = {

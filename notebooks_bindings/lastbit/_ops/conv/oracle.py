@@ -1,11 +1,9 @@
 """The oracle of the convolution."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, indices
 from lastbit._base.progress import Progress
-from lastbit._ops.evaluation import Settings, evaluate
+from lastbit._ops.evaluation import Answer, Settings, evaluate
 
 from .call import ConvInputs
 
@@ -22,7 +20,7 @@ def causal_conv1d(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """The output of `lastbit.causal_conv1d` or, with a `state` (left as it is), of the update."""
     inputs = ConvInputs(x, weight, bias, state, activation, indices(x, cu_seqlens, "cu_seqlens"))
     settings = Settings(precision, dtype, estimate_error, progress)

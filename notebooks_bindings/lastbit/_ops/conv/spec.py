@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 from random import Random
-from typing import Any
 
 from lastbit._base import eager
 from lastbit._base.arrays import Array, is_tensor
-from lastbit._ops.spec import DTYPES, Benchmark, Keywords, Mode, Recorded, Spec, copying
+from lastbit._base.foreign import Foreign, Keywords
+from lastbit._ops.spec import DTYPES, Benchmark, Mode, Recorded, Spec, copying
 
 from . import call, cases, oracle
 
@@ -23,7 +23,7 @@ def eager_update(x: Array, state: Array, weight: Array, bias: Array | None = Non
 
 
 def _convolve(
-    prefill: Callable[..., Array], update: Callable[..., Array], **inputs: Any
+    prefill: Callable[..., Array], update: Callable[..., Array], **inputs: Foreign
 ) -> Array | tuple[Array, Array]:
     if "state" not in inputs:
         return prefill(**inputs)
@@ -33,16 +33,17 @@ def _convolve(
 
 def _draw(rng: Random) -> Keywords:
     with_state = rng.random() < 0.5
-    # Eager may give a single token without a state to cuDNN, which is outside the envelope.
-    tokens = rng.choice([1, 3] if with_state else [2, 3, 17, 300])
-    return {
+    case: Keywords = {
         "batch": rng.choice([1, 2, 8, 33]),
-        "tokens": tokens,
+        "tokens": rng.choice([1, 3] if with_state else [1, 2, 3, 17, 300]),
         "channels": rng.choice([6, 64, 1536]),
         "width": rng.choice([2, 3, 4, 4, 4]),
         "with_state": with_state,
         "with_bias": rng.random() < 0.3,
     }
+    if case["tokens"] == 1 and not with_state:  # eager may give it to cuDNN
+        return case | {"with_bias": False, "dtype": rng.choice(["bfloat16", "float16"])}
+    return case
 
 
 _RECORDED = (

@@ -1,8 +1,7 @@
 """Seeded inputs for the gates."""
 
-from typing import Any
-
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.foreign import Keywords
 from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import random, require_counts, uniform
 
@@ -18,7 +17,7 @@ def gdn_gates(
     parameter_dtype: DTypeLike = None,
     magnitude: float = 2.0,
     seed: int = 0,
-) -> dict[str, Any]:
+) -> Keywords:
     """a, b, A_log and dt_bias. With `channels`, a is [B, T, H, channels]. `magnitude` is the size
     of a and b; from about 6 on, softplus is taken on both sides of its threshold."""
     require_counts(batch=batch, tokens=tokens, heads=heads, channels=channels)

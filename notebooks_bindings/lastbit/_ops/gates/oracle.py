@@ -1,11 +1,9 @@
 """The oracle of the gates."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike
 from lastbit._base.progress import Progress
-from lastbit._ops.evaluation import Settings, evaluate
+from lastbit._ops.evaluation import Answer, Settings, evaluate
 
 from .call import GateInputs, GateOptions
 
@@ -23,7 +21,7 @@ def gdn_gates(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """g and beta of `lastbit.gdn_gates`. Softplus is exact, however it is spelled."""
     arguments = GateInputs(a, b, A_log, dt_bias), GateOptions(softplus, lower_bound, beta_scale)
     settings = Settings(precision, dtype, estimate_error, progress)

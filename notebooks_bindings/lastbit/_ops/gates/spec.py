@@ -1,15 +1,17 @@
 """The gates' spec."""
 
 from random import Random
-from typing import Any
 
 from lastbit._base.arrays import Array
-from lastbit._ops.spec import DTYPES, Benchmark, Keywords, Mode, Recorded, Spec
+from lastbit._base.foreign import Foreign, Keywords
+from lastbit._ops.spec import DTYPES, Benchmark, Mode, Recorded, Spec
 
 from . import call, cases, oracle
 
 
-def eager_gates(a: Array, b: Array, A_log: Array, dt_bias: Array, **options: Any) -> Any:
+def eager_gates(
+    a: Array, b: Array, A_log: Array, dt_bias: Array, **options: Foreign
+) -> tuple[Array, Array]:
     return call.in_torch(call.GateInputs(a, b, A_log, dt_bias), call.GateOptions(**options))
 
 

@@ -1,9 +1,9 @@
 """Seeded inputs for the gated delta rule."""
 
 import math
-from typing import Any
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.foreign import Keywords
 from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import random, require_counts, similar_keys, uniform
 
@@ -27,7 +27,7 @@ def gated_delta_rule(
     seed: int = 0,
     beta_dtype: DTypeLike = None,
     channel_gates: bool = False,
-) -> dict[str, Any]:
+) -> Keywords:
     """q, k, v, g, beta, initial_state and use_qk_l2norm_in_kernel. g and the state are FP32.
 
     Args:

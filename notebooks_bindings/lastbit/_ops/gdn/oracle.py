@@ -1,11 +1,9 @@
 """The oracles of the gated delta rule."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, indices, on_device_of
 from lastbit._base.progress import Progress
-from lastbit._ops.evaluation import Settings, evaluate, on_cpu
+from lastbit._ops.evaluation import Answer, Settings, evaluate, on_cpu
 
 from .records import GdnGradients as GdnGradients
 from .records import GdnInputs, GdnOptions
@@ -27,7 +25,7 @@ def gated_delta_rule(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """(out, final state or None), token by token. Both have the dtype asked for."""
     inputs = GdnInputs(q, k, v, g, beta, initial_state, indices(None, cu_seqlens, "cu_seqlens"))
     options = GdnOptions(use_qk_l2norm_in_kernel, scale)
@@ -52,7 +50,7 @@ def gated_delta_rule_backward(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """The `GdnGradients` of sum(out * grad_out) + sum(final_state * grad_final_state)."""
     inputs = GdnInputs(q, k, v, g, beta, initial_state, indices(None, cu_seqlens, "cu_seqlens"))
     arguments = (inputs, GdnOptions(use_qk_l2norm_in_kernel, scale), grad_out, grad_final_state)

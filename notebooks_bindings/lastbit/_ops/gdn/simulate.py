@@ -1,13 +1,14 @@
 """The twin of the gated delta rule under other precisions and methods."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, dtype_name, indices, on_device_of
+from lastbit._base.foreign import Foreign
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._ops.evaluation import on_cpu
 
-from .call import GdnInputs, GdnOptions
+from .records import GdnInputs, GdnOptions
 
 
 class Precisions(NamedTuple):
@@ -57,7 +58,7 @@ def gated_delta_rule(
     beta: Array,
     *,
     output_final_state: bool = False,
-    **plan: Any,
+    **plan: Foreign,
 ) -> tuple[Array, Array]:
     """(out, final state or None) under a plan. With no plan keyword, they are the twin's bits.
 
@@ -80,7 +81,7 @@ def gated_delta_rule(
 
 
 def gated_delta_rule_stages(
-    q: Array, k: Array, v: Array, g: Array, beta: Array, **plan: Any
+    q: Array, k: Array, v: Array, g: Array, beta: Array, **plan: Foreign
 ) -> dict[str, Array]:
     """The chunked rule's FP32 intermediates under a plan, in the order in which they are found.
 

@@ -1,10 +1,9 @@
 """Seeded inputs for the triangular inverse."""
 
-from typing import Any
-
 import numpy as np
 
 from lastbit._base.arrays import DTypeLike, numpy_dtype
+from lastbit._base.foreign import Keywords
 from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import require_counts, similar_keys, uniform
 
@@ -19,7 +18,7 @@ def tri_inverse(
     beta_range: tuple[float, float] = (0.0, 1.0),
     key_size: int = 16,
     seed: int = 0,
-) -> dict[str, Any]:
+) -> Keywords:
     """l [count, size, size] as in the rule: beta_i k_i . k_j below the diagonal, with unit k."""
     require_counts(count=count, size=size, key_size=key_size)
     keys = similar_keys((count, size, 1, key_size), similarity, seed, "float32", 1.0)[:, :, 0]

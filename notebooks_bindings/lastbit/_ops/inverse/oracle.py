@@ -1,11 +1,9 @@
 """The oracles of unit lower-triangular systems."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike
 from lastbit._base.progress import Progress
-from lastbit._ops.evaluation import Settings, evaluate
+from lastbit._ops.evaluation import Answer, Settings, evaluate
 
 
 def tri_inverse(
@@ -15,7 +13,7 @@ def tri_inverse(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """A^-1, where A is I plus the strictly lower part of each matrix of l, with n up to 1024."""
     settings = Settings(precision, dtype, estimate_error, progress)
     return evaluate(_core.oracle_tri_inverse, l, settings, l)
@@ -29,7 +27,7 @@ def tri_solve(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """A^-1 b, for b of shape [..., n, m] with l's leading axes."""
     settings = Settings(precision, dtype, estimate_error, progress)
     return evaluate(_core.oracle_tri_solve, l, settings, l, b)
@@ -42,7 +40,7 @@ def condition_number(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """|A| |A^-1| in the infinity norm, for each matrix of l."""
     settings = Settings(precision, dtype, estimate_error, progress)
     return evaluate(_core.oracle_condition_number, l, settings, l)

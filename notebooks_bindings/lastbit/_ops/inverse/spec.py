@@ -4,12 +4,12 @@ from functools import partial
 from random import Random
 
 from lastbit._base.arrays import Tensor
+from lastbit._base.foreign import Keywords
 from lastbit._base.timing import Call
 from lastbit._ops.spec import (
     Benchmark,
     Contenders,
     Headline,
-    Keywords,
     Mode,
     Recorded,
     Spec,

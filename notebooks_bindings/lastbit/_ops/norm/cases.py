@@ -1,8 +1,7 @@
 """Seeded inputs for the norms."""
 
-from typing import Any
-
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import random, require_counts
 from lastbit._ops.rope.cases import rope
@@ -19,7 +18,7 @@ def gated_rms_norm(
     weight_dtype: DTypeLike = None,
     magnitude: float = 1.0,
     seed: int = 0,
-) -> dict[str, Any]:
+) -> Keywords:
     """x and gate [B, T, H, D], and weight. `magnitude` is the size of x; at 1e-3, eps counts."""
     require_counts(batch=batch, tokens=tokens, heads=heads, head_size=head_size)
     shape = (batch, tokens, heads, head_size)
@@ -32,7 +31,7 @@ def gated_rms_norm(
 
 
 @in_default_environment
-def norm_rope(*, weight_dtype: DTypeLike = None, seed: int = 0, **sizes: Any) -> dict[str, Any]:
+def norm_rope(*, weight_dtype: DTypeLike = None, seed: int = 0, **sizes: Foreign) -> Keywords:
     """The case of `rope`, whose keywords it takes, with q_weight and k_weight."""
     case = rope(seed=seed, **sizes)
     q = case["q"]

@@ -1,12 +1,10 @@
 """The oracles of the norms."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._base.progress import Progress
-from lastbit._ops.evaluation import Settings, evaluate
+from lastbit._ops.evaluation import Answer, Settings, evaluate
 
 from .operators import GatedNormInputs, GatedNormOptions, NormRopeInputs, NormRopeOptions
 
@@ -23,7 +21,7 @@ def gated_rms_norm(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """The result of `lastbit.gated_rms_norm`. `rounding` has no effect."""
     inputs = GatedNormInputs(x, gate, weight)
     options = GatedNormOptions(eps, activation, rounding, DEFAULT_PROFILE)
@@ -47,7 +45,7 @@ def norm_rope(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """The results of `lastbit.norm_rope`. `rounding` has no effect."""
     inputs = NormRopeInputs(q, k, q_weight, k_weight, cos, sin, unsqueeze_dim)
     options = NormRopeOptions(eps, one_plus_weight, rounding, DEFAULT_PROFILE)

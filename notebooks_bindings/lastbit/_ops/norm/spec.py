@@ -1,18 +1,17 @@
 """The norms' specs."""
 
-from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from random import Random
-from typing import Any
 
-from lastbit._base import eager
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Foreign, Keywords
+from lastbit._base.timing import Call
+from lastbit._ops.rope.operators import Pair
+from lastbit._ops.rope.spec import eager_rope
 from lastbit._ops.spec import (
     DTYPES,
     Benchmark,
     Contenders,
-    Keywords,
     Mode,
     Recorded,
     Spec,
@@ -25,10 +24,9 @@ from . import call, cases, operators, oracle
 _SIZES = (64, 96, 128, 128, 192, 256, 256)
 
 
-def _hf_norm(family: str, name: str, weight: Array, eps: float) -> Any:
+def _hf_norm(family: str, name: str, weight: Array, eps: float) -> Foreign:
     """One of HF's norm modules, around the given weight."""
-    kind = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name)
-    module = kind(len(weight), eps)
+    module = peer(f"transformers.models.{family}.modeling_{family}", name)(len(weight), eps)
     del module.weight
     module.weight = weight
     return module
@@ -61,14 +59,14 @@ def eager_norm_rope(
     one_plus_weight: bool = True,
     rounding: str = "wide",
     unsqueeze_dim: int = 1,
-) -> Any:
+) -> Pair:
     family, name = {
         (True, "wide"): ("qwen3_next", "Qwen3NextRMSNorm"),
         (False, "wide"): ("olmo3", "Olmo3RMSNorm"),
         (False, "step"): ("qwen3", "Qwen3RMSNorm"),
     }[one_plus_weight, rounding]
     q, k = (_hf_norm(family, name, w, eps)(x) for x, w in ((q, q_weight), (k, k_weight)))
-    return eager.function("apply_rotary_pos_emb")(q, k, cos, sin, unsqueeze_dim)
+    return eager_rope(q, k, cos, sin, unsqueeze_dim)
 
 
 def _draw(rng: Random) -> Keywords:
@@ -104,7 +102,7 @@ def _recorded(*recipes: Keywords) -> list[Recorded]:
 def _gated_peers(inputs: Keywords) -> Contenders:
     x, gate = inputs["x"], inputs["gate"]
 
-    def fla() -> Callable[[], Any]:
+    def fla() -> Call:
         norm = peer("fla.modules.norm.fused_norm_gate", "rms_norm_gated")
         return partial(norm, x, gate, inputs["weight"], None, "silu", eps=1e-6)
 

@@ -1,7 +1,5 @@
 """RoPE from positions and a config, with no table stored."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, empty_like, indices
 from lastbit._ops.rope.call import recipe_of
@@ -51,7 +49,7 @@ def rope_positions(
     inv_freq: Array | None = None,
     layer_type: str | None = None,
     seq_len: int | None = None,
-    **recipe: Any,
+    **recipe: str | bool | None,
 ) -> tuple[Array, Array]:
     """`rope` of `rope_tables`, with the same bits, in one kernel that stores no table.
 

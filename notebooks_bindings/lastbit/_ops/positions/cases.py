@@ -1,10 +1,9 @@
 """Seeded inputs for RoPE from positions."""
 
-from typing import Any
-
 import numpy as np
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.foreign import Keywords
 from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import require_counts, uniform
 from lastbit._ops.rope.cases import rope
@@ -23,11 +22,11 @@ def rope_positions(
     mrope: bool = False,
     dtype: DTypeLike = "bfloat16",
     seed: int = 0,
-) -> dict[str, Any]:
+) -> Keywords:
     """q, k, random position_ids, and a config of Qwen3.5's with its inv_freq. With `mrope`, the
     positions have three axes."""
     require_counts(largest_position=largest_position)
-    sizes: dict[str, Any] = {"batch": batch, "tokens": tokens, "head_size": head_size}
+    sizes: Keywords = {"batch": batch, "tokens": tokens, "head_size": head_size}
     case = rope(**sizes, heads=heads, key_heads=key_heads, rotary_size=0, dtype=dtype, seed=seed)
     shape = (3, batch, tokens) if mrope else (batch, tokens)
     positions = uniform(shape, (0, largest_position + 1), seed, "positions", "float64")

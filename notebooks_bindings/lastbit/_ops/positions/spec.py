@@ -2,11 +2,13 @@
 
 import copy
 from random import Random
-from typing import Any
 
 from lastbit._base import eager
 from lastbit._base.arrays import Tensor
-from lastbit._ops.spec import DTYPES, Benchmark, Keywords, Mode, Recorded, Spec, copying, peer
+from lastbit._base.foreign import Keywords
+from lastbit._ops.rope.operators import Pair
+from lastbit._ops.rope.spec import eager_rope
+from lastbit._ops.spec import DTYPES, Benchmark, Mode, Recorded, Spec, copying, peer
 from lastbit._ops.tables.oracle import rope_exact_angles
 
 from . import call, cases
@@ -14,13 +16,13 @@ from . import call, cases
 
 def eager_rope_positions(
     q: Tensor, k: Tensor, position_ids: Tensor, config: Keywords, inv_freq: Tensor
-) -> Any:
+) -> Pair:
     """Qwen3.5's rotary embedding, with the given frequencies, and then its rotation."""
     settings = peer("transformers", "Qwen3_5TextConfig").from_dict(copy.deepcopy(config))  # type: ignore[attr-defined]
     embedding = eager.function("Qwen3_5TextRotaryEmbedding")(settings)
     embedding.inv_freq = inv_freq
     cos, sin = embedding(q, position_ids.expand(3, -1, -1))
-    return eager.function("apply_rotary_pos_emb")(q, k, cos, sin)
+    return eager_rope(q, k, cos, sin)
 
 
 def _draw(rng: Random) -> Keywords:

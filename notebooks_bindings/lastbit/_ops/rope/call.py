@@ -1,15 +1,14 @@
 """Rotary position embedding with eager's bits."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, Tensor, dtype_name, indices
+from lastbit._base.foreign import Keywords
 from lastbit._torch import dispatch, state
 
 from .operators import ROTATE, ROTATE_BACK, ROTATED, Recipe, RopeInputs, require_rows
 
 
-def recipe_of(keywords: dict[str, Any]) -> Recipe:
+def recipe_of(keywords: Keywords) -> Recipe:
     for name in keywords:
         if name not in Recipe._fields:
             raise TypeError(f"got the keyword {name!r}, wanted one of {', '.join(Recipe._fields)}")
@@ -79,7 +78,7 @@ def _rotate_in_place(inputs: RopeInputs, recipe: Recipe, check_positions: bool) 
     observed = not state.unobserved(inputs)
     if observed and state.needs_operator(inputs.q):
         new_q, new_k = dispatch.call(ROTATE, inputs, recipe, check_positions)
-        new = {"q": new_q, "k": new_k}
+        new: dict[str, Tensor] = {"q": new_q, "k": new_k}
         for name, x in given.items():
             if x.dtype != (wanted := new[name].dtype):
                 raise TypeError(f"{name}: got {x.dtype}, wanted {wanted}, the result's, in place")
@@ -108,7 +107,7 @@ def rope_backward(
     *,
     positions: Array | None = None,
     dtype: DTypeLike = None,
-    **recipe: Any,
+    **recipe: str | bool | None,
 ) -> tuple[Array, Array]:
     """The gradients of q and k from those of `rope`'s results, without autograd.
 

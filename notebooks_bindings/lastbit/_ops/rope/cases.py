@@ -1,10 +1,9 @@
 """Seeded inputs for RoPE."""
 
-from typing import Any
-
 import numpy as np
 
 from lastbit._base.arrays import DTypeLike
+from lastbit._base.foreign import Keywords
 from lastbit._base.host import in_default_environment
 from lastbit._ops.draws import narrow, random, require_counts
 
@@ -25,7 +24,7 @@ def rope(
     unsqueeze_dim: int = 1,
     magnitude: float = 1.0,
     seed: int = 0,
-) -> dict[str, Any]:
+) -> Keywords:
     """q, k, cos, sin and unsqueeze_dim. As in a model, q and k are [B, S, H, D] in memory.
 
     The angles are random. `angles` is "halves" (HF's duplicated halves), "doubled" (each entry
@@ -46,7 +45,7 @@ def rope(
     if angles not in entries:
         raise ValueError(f"angles: got {angles!r}, wanted one of {', '.join(entries)}")
 
-    case: dict[str, Any] = {}
+    case: Keywords = {}
     for name, count in (("q", heads), ("k", heads if key_heads is None else key_heads)):
         x = random(
             (batch, tokens, count, head_size), seed=seed, stream=name, dtype=dtype, scale=magnitude

@@ -70,7 +70,7 @@ def _shapes_back(grads: RopeInputs, _: Recipe, q_dtype: str | None, k_dtype: str
 
 
 def gradients(
-    operator: Operator, grads: tuple[Array | None, ...], inputs: RopeInputs, *options: object
+    operator: Operator[Pair], grads: tuple[Array | None, ...], inputs: RopeInputs, *options: object
 ) -> dict[str, Array | None]:
     """Those of q and k, from one call of a backward operator. k's may have to go in q's place."""
     given = {name: x for name, x in zip("qk", grads, strict=False) if x is not None}

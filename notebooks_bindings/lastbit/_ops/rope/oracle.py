@@ -1,11 +1,9 @@
 """The oracles of RoPE with given tables."""
 
-from typing import Any
-
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, indices
 from lastbit._base.progress import Progress
-from lastbit._ops.evaluation import Settings, evaluate
+from lastbit._ops.evaluation import Answer, Settings, evaluate
 
 from .call import recipe_of
 from .operators import RopeInputs
@@ -23,8 +21,8 @@ def rope(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-    **recipe: Any,
-) -> Any:
+    **recipe: str | bool | None,
+) -> Answer:
     """(q, k) rotated by the given tables. It takes `lastbit.rope`'s recipe keywords; the roundings
     among them play no part, except `round_tables`, which says what tables are meant."""
     inputs = RopeInputs(q, k, cos, sin, indices(None, positions, "positions"), unsqueeze_dim)
@@ -44,8 +42,8 @@ def rope_backward(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-    **recipe: Any,
-) -> Any:
+    **recipe: str | bool | None,
+) -> Answer:
     """The gradients of (q, k), from those of `rope`'s results."""
     rows = indices(None, positions, "positions")
     inputs = RopeInputs(grad_q, grad_k, cos, sin, rows, unsqueeze_dim)

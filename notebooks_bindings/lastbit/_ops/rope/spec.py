@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
-from typing import Any
 
 from lastbit._base import eager
 from lastbit._base.arrays import Array, Tensor, dtype_name, is_tensor
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.timing import Call
 from lastbit._ops.spec import (
     DTYPES,
     Benchmark,
     Contenders,
     Headline,
-    Keywords,
     Mode,
     Recorded,
     Spec,
@@ -86,7 +85,7 @@ def _peers(inputs: Keywords, backward: bool = False) -> Contenders:
         options = {"emulate_precision_casts": emulate}
         return torch.compile(eager.function("apply_rotary_pos_emb"), dynamic=False, options=options)
 
-    def prepare(get: Callable[[], Any]) -> Call:
+    def prepare(get: Callable[[], Foreign]) -> Call:
         function = get()
         # Liger works in place, so each contender has its own q and k.
         q, k, grad_q, grad_k = (inputs[name].clone() for name in "qkqk")

@@ -1,12 +1,20 @@
 """RoPE's cos and sin tables, with the FP32 arithmetic of HF's rotary embeddings on a Hopper GPU."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lastbit import _core
-from lastbit._base.arrays import Array, DTypeLike, dtype_name, empty_like, indices, is_tensor
+from lastbit._base.arrays import (
+    Array,
+    DTypeLike,
+    NumpyArray,
+    dtype_name,
+    empty_like,
+    indices,
+    is_tensor,
+)
 from lastbit._torch import dispatch
 from lastbit._torch.operator import Operator
 
@@ -68,7 +76,7 @@ def rope_tables(
 
 def rope_frequencies(
     config: ConfigLike, *, layer_type: str | None = None, seq_len: int | None = None
-) -> tuple[np.ndarray[Any, Any], float]:
+) -> tuple[NumpyArray, float]:
     """The `inv_freq`, in FP32, and the `attention_scaling` that `rope_tables` uses."""
     return _core.rope_frequencies(read_rope_config(config, layer_type, seq_len))
 

@@ -8,8 +8,9 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from lastbit._base.foreign import Fields
 from lastbit._base.machine import versions
 from lastbit._base.profiles import NEWEST_READ
 
@@ -23,7 +24,7 @@ RARE_KEYS = (
 
 
 class Family(NamedTuple):
-    defaults: Mapping[str, Any] = {}
+    defaults: Fields = {}  # noqa: RUF012
     names: Mapping[str, str] = {}
     """The class's own name for a key."""
     reads: Sequence[str] = ()

@@ -1,11 +1,11 @@
 """The oracles of RoPE's frequencies and angles."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike
 from lastbit._base.progress import Progress
-from lastbit._ops.evaluation import Settings, evaluate
+from lastbit._ops.evaluation import Answer, Settings, evaluate
 from lastbit._ops.rope.call import recipe_of
 
 from .call import positions_of
@@ -30,7 +30,7 @@ def rope_frequencies(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """The true `inv_freq` of a config, as a NumPy array. Without `seq_len`, dynamic and longrope
     give those of a short sequence."""
     parameters = read_rope_config(config, layer_type, seq_len)
@@ -50,7 +50,7 @@ def rope_tables(
     precision: int = 53,
     estimate_error: bool = False,
     progress: Progress = True,
-) -> Any:
+) -> Answer:
     """`lastbit.rope_tables` from exact frequencies and angles. An `inv_freq` is taken as exact."""
     positions = positions_of(position_ids)
     parameters = read_rope_config(config, layer_type, seq_len, positions, inv_freq, layout)
@@ -72,8 +72,8 @@ def rope_exact_angles(
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
-    **recipe: Any,
-) -> Any:
+    **recipe: str | bool | None,
+) -> Answer:
     """`rope` of `rope_tables`, with no table rounded on the way. Of the recipe keywords, `pairing`,
     `rotated`, `negate_sin` and `table="doubled"` have an effect."""
     positions = positions_of(position_ids)
