@@ -1,8 +1,9 @@
 """Records what real HF eager gives on this GPU, for the profile of the installed transformers.
 
-    python scripts/record.py [--out ROOT] [--fla]
+    python scripts/record.py [--out ROOT] [--profile NAME]
 
-With --fla it records the installed flash-linear-attention instead, for that profile.
+--profile names another, such as a new GPU's. For FLA's profile it records the installed
+flash-linear-attention.
 
 It writes hashes into the package and a few whole results into tests/recorded. No value comes from
 lastbit's own arithmetic. Each op's spec lists its trials.
@@ -16,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
 
 import lastbit as lb
+from lastbit import _core
 from lastbit._base import files
 from lastbit._base.arrays import to_numpy
 from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE
@@ -56,12 +57,11 @@ def trials(profile: str) -> Iterator[tuple[Trial, bool]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1])
-    parser.add_argument("--fla", action="store_true")
+    parser.add_argument("--profile", choices=_core.profiles, default=lb.profile_for())
     options = parser.parse_args()
-    root = options.out
-    profile = FLA_PROFILE if options.fla else lb.profile_for(transformers.__version__)
-    answer = fla.results if options.fla else Trial.eager
-    packages = fla.PACKAGES if options.fla else ("transformers",)
+    root, profile = options.out, options.profile
+    answer = fla.results if profile == FLA_PROFILE else Trial.eager
+    packages = fla.PACKAGES if profile == FLA_PROFILE else ("transformers",)
     entries = [
         vars(trial)
         | {

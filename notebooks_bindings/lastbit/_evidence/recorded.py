@@ -9,13 +9,14 @@ from importlib import resources
 
 import numpy as np
 
+from lastbit import _core
 from lastbit._base.arrays import Array, to_numpy
-from lastbit._base.profiles import FLA_PROFILE
 
 from .trials import Trial
 
 FORMAT = {"format": "lastbit-recording", "version": 1}
-RECORDED_PROFILES = ("hf-5.17-hopper", "hf-4.57-hopper", FLA_PROFILE)
+_FOLDER = resources.files(__package__) / "recordings"
+RECORDED_PROFILES = [name for name in _core.profiles if (_FOLDER / f"{name}.json").is_file()]
 
 
 def digest(arrays: Iterable[Array]) -> str:
@@ -56,9 +57,7 @@ class Recording:
 
 @cache
 def load(profile: str) -> Recording:
-    stored = json.loads(
-        (resources.files(__package__) / "recordings" / f"{profile}.json").read_bytes()
-    )
+    stored = json.loads((_FOLDER / f"{profile}.json").read_bytes())
     entries = [
         Entry(Trial(row["op"], row["case"], row["options"]), profile, row["results"], row["large"])
         for row in stored["entries"]
