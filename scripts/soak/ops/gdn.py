@@ -11,6 +11,7 @@ from draws import DTYPES, Call, Draws, Tensors, eager_function
 import lastbit as lb
 
 HEAD_SIZES = (64, 64, 96, 128, 128, 128, 192, 256)
+TOKEN_INPUTS = ("q", "k", "v", "g", "beta")
 CHUNK = 64
 MOST_CHUNKS = 160
 """Eager loops over the chunks on the host, so longer calls would take all the time."""
@@ -24,9 +25,11 @@ class Sizes:
     heads: int
     key_size: int
     value_size: int
+    largest_group: int = 4
+    """The most value heads that may share a key head."""
 
 
-def prefill(draws: Draws) -> Call:
+def prefill(draws: Draws, largest_group: int = 4) -> Call:
     """torch and cuBLAS pick their kernels by the number of matrices, so that is drawn first."""
     key_size, value_size = draws.choice(HEAD_SIZES), draws.choice(HEAD_SIZES)
     widest = max(CHUNK * key_size, CHUNK * value_size, key_size * value_size // 2)
@@ -35,7 +38,7 @@ def prefill(draws: Draws) -> Call:
     lengths = [chunks * CHUNK - draws.choice((0, 0, 1, CHUNK - 1, draws.randrange(CHUNK)))]
     if batch == 1 and draws.chance(0.2):
         lengths += [draws.size(200) for _ in range(draws.randint(1, 3))]
-    sizes = Sizes(batch, lengths, heads, key_size, value_size)
+    sizes = Sizes(batch, lengths, heads, key_size, value_size, largest_group)
     return _call(draws, "chunk_gated_delta_rule", sizes, matrices * widest)
 
 
@@ -52,7 +55,7 @@ def decode(draws: Draws, channel_gates: bool = False) -> Call:
 def _call(
     draws: Draws, rule: str, sizes: Sizes, elements: int, channel_gates: bool = False
 ) -> Call:
-    group, key_heads = draws.factors(sizes.heads, 4)
+    group, key_heads = draws.factors(sizes.heads, sizes.largest_group)
     dtype = draws.choice(DTYPES)
     decay = draws.choice((0, 0.01, 0.01, 0.3, 2, 16, 16, 200))
     density = draws.choice((1, 1, 0.13, 0.13, 0.01))
@@ -95,25 +98,26 @@ def _call(
         cu_seqlens = offsets if packed else None
         return getattr(lb, rule)(**x, **options, cu_seqlens=cu_seqlens, profile=lb.profile_for())
 
-    def eager_alone(x: Tensors, n: int) -> Sequence[torch.Tensor]:
-        """Sequence n of each row."""
-        own = slice(offsets[n], offsets[n + 1])
-        q, k, v, g, beta = (x[name][:, own] for name in ("q", "k", "v", "g", "beta"))
+    def eager_alone(x: Tensors) -> Sequence[torch.Tensor]:
+        q, k, v, g, beta = (x[name] for name in TOKEN_INPUTS)
         if group > 1:  # as HF's layer does
             q, k = q.repeat_interleave(group, dim=2), k.repeat_interleave(group, dim=2)
-        initial = x.get("initial_state")
-        if packed and initial is not None:
-            initial = initial[n : n + 1]
         if channel_gates:
             body = eager_function("recurrent_kimi_delta_attention", "kimi_linear")
         else:
             body = eager_function(f"torch_{rule}")
-        return body(q, k, v, g, beta, initial_state=initial, **options)
+        return body(q, k, v, g, beta, initial_state=x.get("initial_state"), **options)
 
     def eager(x: Tensors) -> Sequence[torch.Tensor]:
         if not packed:
-            return eager_alone(x, 0)
-        outs, states = zip(*(eager_alone(x, n) for n in range(len(sizes.lengths))), strict=True)
+            return eager_alone(x)
+        # The gradients of slices would be added to each other's zeros, which turns -0 into +0.
+        pieces = [
+            whole.split(sizes.lengths, dim=1) if name in TOKEN_INPUTS else whole.split(1)
+            for name, whole in x.items()
+        ]
+        sequences = (dict(zip(x, own, strict=True)) for own in zip(*pieces, strict=True))
+        outs, states = zip(*map(eager_alone, sequences), strict=True)
         return torch.cat(outs, dim=1), torch.cat(states)
 
     shape = (
