@@ -1,8 +1,11 @@
 """Timers for the benchmark and the report. All give the median, in microseconds."""
 
+import hashlib
+import os
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 Call = Callable[[], object]
 
@@ -11,6 +14,22 @@ _L2_FLUSH_BYTES = 256 << 20
 
 AGREEMENT = 0.15
 """Two times are compared only if neither has a larger spread."""
+
+
+def cpu_is_busy(seconds: float = 0.05) -> bool:
+    """Whether other work keeps this process from its cores. A library that waits for all its
+    threads then slows down by a steady factor, so that rounds agree on a time that is wrong."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    block = bytes(4 << 20)
+
+    def share_of_a_core(_: int) -> float:
+        start, used = time.perf_counter(), time.thread_time()
+        while (wall := time.perf_counter() - start) < seconds:
+            hashlib.sha256(block)  # which lets the other threads run
+        return (time.thread_time() - used) / wall
+
+    with ThreadPoolExecutor(cores) as pool:
+        return statistics.mean(pool.map(share_of_a_core, range(cores or 1))) < 1 - AGREEMENT
 
 
 def in_rounds(timer: Callable[[Call], float], *calls: Call) -> list[tuple[float, float]]:

@@ -1,6 +1,7 @@
 """The ops at Qwen3.5's shapes: parity with HF eager, error against the oracle, and time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lastbit._base import eager, machine, timing
@@ -34,13 +35,13 @@ class Row:
     """On the same device; None if torch or transformers is not installed."""
     spread: float = 0.0
     eager_spread: float = 0.0
+    busy: bool = False
+    """Whether other work shared the CPU on which the two were timed."""
 
     def speed_up(self) -> float | None:
-        """None unless both were timed, and the rounds of each agree."""
-        if (
-            self.eager_microseconds is None
-            or max(self.spread, self.eager_spread) > timing.AGREEMENT
-        ):
+        """None unless both were timed undisturbed, and the rounds of each agree."""
+        unsteady = max(self.spread, self.eager_spread) > timing.AGREEMENT
+        if self.eager_microseconds is None or unsteady or self.busy:
             return None
         return self.eager_microseconds / self.microseconds
 
@@ -65,7 +66,9 @@ def _measure(op: str, shape: str, trial: Trial, gpu: str | None, live: bool) -> 
         differing = 0 if entry.matches(results) else None
     timer = timing.on_gpu if gpu else timing.on_cpu
     eager_calls = [MODES[trial.op].contenders(inputs)["eager"]()] if with_eager else []
+    busy = not gpu and timing.cpu_is_busy()
     (ours, spread), *others = timing.in_rounds(timer, lambda: trial.ours(inputs), *eager_calls)
+    busy = busy or (not gpu and timing.cpu_is_busy())
     theirs, eager_spread = others[0] if others else (None, 0.0)
     truth = results_in(SPEC_OF_MODE[trial.op].oracle(**inputs))
     return Row(
@@ -80,6 +83,7 @@ def _measure(op: str, shape: str, trial: Trial, gpu: str | None, live: bool) -> 
         eager_microseconds=theirs,
         spread=spread,
         eager_spread=eager_spread,
+        busy=busy,
     )
 
 
@@ -92,8 +96,8 @@ def measure() -> list[Row]:
     return [_measure(op, shape, trial, gpu, live) for (op, shape), trial in chosen.items()]
 
 
-def format_table(rows: list[Row]) -> str:
-    table = [
+def cells(rows: Sequence[Row]) -> list[dict[str, object]]:
+    return [
         {
             "op": row.op,
             "shape": row.shape,
@@ -106,12 +110,21 @@ def format_table(rows: list[Row]) -> str:
         }
         for row in rows
     ]
+
+
+def untimed(rows: Sequence[Row]) -> str:
+    """Why a speed-up is missing, if one is."""
+    if rows[0].eager_microseconds is None:
+        return "Eager was not timed: that needs torch and transformers."
+    if all(row.speed_up() for row in rows):
+        return ""
+    cause = "other work shared the CPU, or " * any(row.busy for row in rows)
+    return f"A speed-up is left out where {cause}three rounds of timing disagree."
+
+
+def format_table(rows: list[Row]) -> str:
     notes = [f"Device: {rows[0].device}. The error is relative L2; BF16's own rounding is 1.7e-03."]
     if rows[0].reference == "recorded":
         made = recorded.load(DEFAULT_PROFILE).versions
         notes.append(f"Recorded with transformers {made['transformers']} on an {made['gpu']}.")
-    if rows[0].eager_microseconds is None:
-        notes.append("Eager was not timed: that needs torch and transformers.")
-    elif not all(row.speed_up() for row in rows):
-        notes.append("A speed-up is left out where three rounds of timing disagree.")
-    return "\n".join((as_text(table), "", *notes))
+    return "\n".join((as_text(cells(rows)), "", *notes, untimed(rows))).rstrip()

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from lastbit import cases, oracle
 from lastbit._base.arrays import Array
-from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 from lastbit._ops.tables.call import rope_frequencies
@@ -17,7 +16,7 @@ from lastbit._ops.tables.hf_config import ConfigLike
 
 from . import _plot
 from ._shared import distinct, select, steps
-from ._study import Study
+from ._study import Study, study
 
 QWEN3_5 = {"head_dim": 256, "partial_rotary_factor": 0.25, "rope_theta": 1e7}
 OCTAVES = 20
@@ -47,7 +46,7 @@ def _positions(end: int, seed: int) -> Array:
     return np.floor((1 + spots) * (end // 2))
 
 
-@in_default_environment
+@study
 def rope_angles(
     config: ConfigLike | None = None,
     *,
@@ -75,14 +74,15 @@ def rope_angles(
     summary = [_summary(select(rows, arithmetic=name)) for name in WAYS]
     return Study(
         "RoPE: angles against position",
-        _finding(summary),
+        f"{_finding(summary)} Past position {2 * SAMPLES:,}, these are of a sample of positions.",
         f"The frequencies are {source}: rope_type {parameters.rope_type}, theta "
         f"{parameters.rope_theta:,.10g}, {parameters.width} lanes. FP32 is HF's own arithmetic. "
         "TF32 rounds the position and the frequency, as a matrix product with TF32 on may; BF16 "
         "rounds both and their product; a BF16 inv_freq is what model.to(torch.bfloat16) leaves. "
         "Each point is the worst over all frequencies and all earlier positions, of which up to "
         f"{SAMPLES:,} are drawn from each octave. Past pi the rotation is arbitrary.",
-        {"config": parameters._asdict(), "layer_type": layer_type, "seed": seed},
+        {"config": parameters._asdict(), "layer_type": layer_type, "seed": seed}
+        | {"positions": 2**OCTAVES, "samples": SAMPLES},
         {"summary": summary, "errors": rows},
         {"Worst error of an angle, by sequence length": partial(_draw, rows)},
     )
@@ -118,6 +118,7 @@ def _draw(rows: list[Row]) -> Figure:
     figure, [axes] = _plot.panels(1, 1, 4.2)
     _plot.lines(axes, rows, "positions", "error_in_radians", "arithmetic")
     axes.axhline(math.pi, label="\N{GREEK SMALL LETTER PI}: half a turn", **_plot.GUIDE)
+    axes.axhline(NOTICEABLE, label=f"{NOTICEABLE} rad", **_plot.GUIDE | {"linestyle": ":"})
     axes.set(yscale="log", ylabel="worst angle error (radians)")
     _plot.doubling_axis(axes, "sequence length (positions)", distinct(rows, "positions")[1::2])
     axes.grid(color=_plot.GRID)

@@ -1,19 +1,19 @@
-"""GDN: how far HF is from itself: prefill from decode, and one release from another."""
+"""GDN: how far prefill is from decode, one release of HF from another, and FLA from eager."""
 
 from functools import partial
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from lastbit import cases
 from lastbit._base.compare import compare
-from lastbit._base.host import in_default_environment
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, number, percent
 
 from . import _plans, _plot
-from ._shared import select, steps
-from ._study import Study
+from ._shared import select, steps, with_defaults
+from ._study import Study, study
 
 LENGTHS = (64, 256, 1024, 4096)
 DECAY = 0.02
@@ -24,7 +24,7 @@ OTHERS: dict[str, _plans.Plan] = {
 }
 
 
-@in_default_environment
+@study
 def gdn_gaps(*, seed: int = 0, progress: Progress = True) -> Study:
     """How far HF's chunked rule is from its recurrent one, 5.17 from 4.57, and eager from FLA."""
     rows = []
@@ -45,7 +45,7 @@ def gdn_gaps(*, seed: int = 0, progress: Progress = True) -> Study:
             )
     rule, release, fla = select(rows, tokens=LENGTHS[-1])
     return Study(
-        "GDN: HF against itself",
+        "GDN: one implementation against another",
         f"At {LENGTHS[-1]:,} tokens, the recurrent rule that serves a model and the chunked rule "
         f"that trains it differ in {_gap(rule)}, and transformers 4.57 and 5.17 differ in "
         f"{_gap(release)}. FLA 0.6 and HF eager differ in {_gap(fla)}.",
@@ -54,7 +54,8 @@ def gdn_gaps(*, seed: int = 0, progress: Progress = True) -> Study:
         "states. A gap is the L2 norm of the difference, relative to that of the chunked rule of "
         "5.17. Releases up to 5.16 normalise q and k in BF16, and later ones in FP32. A gap of "
         "zero is not drawn.",
-        {"lengths": LENGTHS, "decay": DECAY, "seed": seed},
+        with_defaults(cases.gated_delta_rule, {"tokens": LENGTHS, "decay": DECAY, "seed": seed})
+        | {"plans": _plans.spelled(OTHERS)},
         {"gaps": rows},
         {"Share of differing elements, and size of the gap, by length": partial(_draw, rows)},
     )
@@ -66,24 +67,19 @@ def _gap(row: Row) -> str:
 
 
 def _draw(rows: list[Row]) -> Figure:
-    figure, (bits, norms) = _plot.panels(1, 2, 4)
-    both = [
-        {
-            "line": f"{row['pair']}: {part}",
-            "tokens": row["tokens"],
-            "percent": 100 * row[f"{part}_differing_share"],
-            "gap": row[f"{part}_gap"],
-        }
-        for row in rows
-        for part in ("output", "state")
-    ]
-    for axes, y, label in (
-        (bits, "percent", "elements that differ (%)"),
-        (norms, "gap", "relative L2 gap"),
-    ):
-        hold = _plot.log_axis(axes, "y", label, _plot.column(both, y))
-        _plot.lines(axes, both, "tokens", y, "line", hold)
-        _plot.doubling_axis(axes, "sequence length (tokens)", LENGTHS)
-    bits.yaxis.set_major_formatter("{x:g}")
-    _plot.legend(figure, 3)
+    figure, panels = _plot.panels(2, 2, 5.4, sharex=True, sharey="row")
+    parts = ("output", "state")
+    gaps = [row[f"{part}_gap"] for row in rows for part in parts]
+    for part, bits, norms in zip(parts, panels[:2], panels[2:], strict=True):
+        _plot.lines(
+            bits, rows, "tokens", f"{part}_differing_share", "pair", lambda x: np.multiply(x, 100)
+        )
+        bits.set(title=part.capitalize(), ylabel="elements that differ (%)", ylim=(-5, 105))
+        bits.grid(color=_plot.GRID)
+        hold = _plot.log_axis(norms, "y", "relative L2 gap", gaps)
+        _plot.lines(norms, rows, "tokens", f"{part}_gap", "pair", hold)
+        _plot.doubling_axis(norms, "sequence length (tokens)", LENGTHS)
+    for axes in panels:
+        axes.label_outer()
+    _plot.legend(figure)
     return figure

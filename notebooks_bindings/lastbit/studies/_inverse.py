@@ -11,13 +11,12 @@ from matplotlib.figure import Figure
 
 from lastbit import cases, oracle, simulate
 from lastbit._base.arrays import Array
-from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
 from . import _kernel, _plot
-from ._shared import PRECISIONS, distinct, select, steps, worst
-from ._study import Study
+from ._shared import KERNEL, PRECISIONS, distinct, select, steps, worst
+from ._study import Study, study
 
 METHODS = {
     "substitution": "forward substitution",
@@ -48,12 +47,31 @@ def _norms(x: Array) -> Array:
     return np.abs(x).sum(-1).max(-1)
 
 
+def _exact(l: Array) -> tuple[Array, Array, Array]:
+    """I + L, its true inverse and its condition number, for each matrix of l [count, n, n]."""
+    system = np.eye(l.shape[-1]) + np.tril(l.astype(np.float64), -1)
+    true = oracle.tri_inverse(l, progress=False)
+    return system, true, _norms(system) * _norms(true)
+
+
+def _error_bounds(conditions: Array, size: int, precision: str) -> Array:
+    reach = backward_bound(size, precision) * conditions
+    return np.where(reach < 1, reach / (1 - reach), math.inf)
+
+
+def judge(l: Array, kernel: _kernel.Kernel) -> tuple[list[float], list[float]]:
+    """The kernel's error on each matrix, and the bound for substitution in FP32."""
+    _, true, conditions = _exact(l)
+    [found] = _kernel.results("tri_inverse", kernel, {"l": l})[KERNEL]
+    errors = _norms(found.astype(np.float64) - true) / _norms(true)
+    bounds = _error_bounds(conditions, l.shape[-1], "FP32")
+    return np.where(np.isnan(errors), math.inf, errors).tolist(), bounds.tolist()
+
+
 def measure(l: Array, precisions: Iterable[str], kernel: _kernel.Kernel = None) -> Iterator[Row]:
     """For each method and precision, the matrix of l [count, n, n] that it inverts worst."""
     size = l.shape[-1]
-    system = np.eye(size) + np.tril(l.astype(np.float64), -1)
-    true = oracle.tri_inverse(l, progress=False)
-    conditions = _norms(system) * _norms(true)
+    system, true, conditions = _exact(l)
     results = {
         (name, PRECISIONS[precision].name): simulate.tri_inverse(l, method=x, precision=precision)
         for precision in precisions
@@ -67,8 +85,6 @@ def measure(l: Array, precisions: Iterable[str], kernel: _kernel.Kernel = None) 
         residuals = _norms(system @ x - np.eye(size)) / (_norms(system) * _norms(x))
         i = np.argmax(errors)  # a NaN wins
         error, residual = (math.inf if np.isnan(y[i]) else float(y[i]) for y in (errors, residuals))
-        bound = backward_bound(size, precision)
-        reach = float(bound * conditions[i])
         yield {
             "method": method,
             "precision": precision,
@@ -77,12 +93,12 @@ def measure(l: Array, precisions: Iterable[str], kernel: _kernel.Kernel = None) 
             "condition": float(conditions[i]),
             "error": error,
             "residual": residual,
-            "residual_bound": bound,
-            "error_bound": reach / (1 - reach) if reach < 1 else math.inf,
+            "residual_bound": backward_bound(size, precision),
+            "error_bound": float(_error_bounds(conditions[i], size, precision)),
         }
 
 
-@in_default_environment
+@study
 def inverse(
     *,
     size: int = 64,
@@ -118,7 +134,7 @@ def inverse(
     ]
     return Study(
         "Inverse: method, precision and size",
-        _finding(select(summary, precision="FP32"), size),
+        _finding(select(summary, precision="FP32"), select(rows, family="keys"), size),
         "L is beta k k^T below the diagonal, for unit keys of 128 and beta from 0.9 to 1; matrices "
         "of random entries add the ill-conditioned end. Each point is the worst of "
         f"{KEYS['count']} matrices. With A = I + L, and in the infinity norm, the error is "
@@ -127,7 +143,14 @@ def inverse(
         "a residual of e and an error of e c / (1 - e c) at condition c, where e is n FP32 "
         "roundings and one more in the stored format. A method breaks the bound where its residual "
         "does. Newton-Schulz starts from I and takes log2(n) + 2 steps.",
-        KEYS | {"size": size, "spreads": SPREADS, "seed": seed},
+        KEYS
+        | {
+            "size": size,
+            "sizes": SIZES,
+            "similarities": SIMILARITIES,
+            "spreads": SPREADS,
+            "seed": seed,
+        },
         {"on keys": summary, "errors": rows},
         {
             f"Error by key similarity, at n = {size}": partial(_draw_sweep, keys, "similarity"),
@@ -150,10 +173,20 @@ def _summary(rows: list[Row]) -> Row:
     }
 
 
-def _finding(summary: list[Row], size: int) -> str:
+def _breaks_elsewhere(method: str, rows: list[Row]) -> str | None:
+    """Another size or precision at which a method that holds in FP32 does not."""
+    broken = [row for row in select(rows, method=method) if row["residual"] > row["residual_bound"]]
+    sizes = distinct(select(broken, precision="FP32"), "size")
+    precisions = [x for x in _BITS if x != "FP32" and select(broken, precision=x)]
+    places = [f"at n = {min(sizes)}"] if sizes else []
+    places += [f"in {listed(precisions)}"] if precisions else []
+    return f"{method} breaks it {', and '.join(places)}" if places else None
+
+
+def _finding(summary: list[Row], rows: list[Row], size: int) -> str:
     sound = select(summary, breaks_bound_at_similarity=None)
     clauses = [
-        f"{row['method']} breaks the textbook bound at a key similarity of "
+        f"{row['method']} breaks the textbook bound on the residual at a key similarity of "
         f"{row['breaks_bound_at_similarity']:g} and reaches an error of "
         + number(row["worst_error"])
         for row in summary
@@ -165,7 +198,9 @@ def _finding(summary: list[Row], size: int) -> str:
             f"{listed(row['method'] for row in sound)} {'stay' if len(sound) > 1 else 'stays'} "
             f"inside the bound on all keys, with errors up to {most}"
         )
-    return f"In FP32 at n = {size}, {'; '.join(clauses)}."
+    elsewhere = [x for row in sound if (x := _breaks_elsewhere(row["method"], rows))]
+    but = f" But {'; '.join(elsewhere)}." if elsewhere else ""
+    return f"In FP32 at n = {size}, {'; '.join(clauses)}.{but}"
 
 
 def draw_panel(axes: Axes, rows: list[Row], x: str, scale: list[float]) -> None:

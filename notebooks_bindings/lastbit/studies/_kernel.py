@@ -8,24 +8,28 @@ from lastbit.checker._check import kernel_in
 from lastbit.checker._kernel import Kernel as Driver
 from lastbit.checker._kernel import ThisProcess
 from lastbit.checker._ops.rope.op import GEOMETRY, ROUNDING, head_axis_of
+from lastbit.checker._suite.factors import DRAW
+from lastbit.checker._trial import GRADIENT, UPSTREAM
 
-from ._shared import KERNEL, Inputs
+from ._shared import KERNEL, RESULTS, Inputs
 
 Kernel: TypeAlias = Callable[..., object] | None
 
 _USUAL_SIZE = (128, 128)
+_FIRST_OPS = ("rope", "gated_delta_rule", "tri_inverse")
+_MODEL_OPTIONS = (
+    *("activation", "softplus", "lower_bound", "beta_scale", "one_plus_weight", "profile"),
+    *("inv_freq", "layer_type", "seq_len", *GEOMETRY, *ROUNDING),
+)
+"""They say what a model computes, and how eager rounds. Its kernel has them built in."""
 
 
 def _driver(op: str, kernel: Callable[..., object]) -> Driver:
     if not callable(kernel):
         raise TypeError(f"kernel: got {type(kernel).__name__}, wanted a function")
-    driver = kernel_in(ThisProcess(kernel), op, {})
-    if conventions := driver.op.contract.conventions:
-        raise ValueError(
-            f"kernel: got one with the conventions {dict(conventions)}, wanted HF's: "
-            "wrap it in a function that converts"
-        )
-    return driver
+    if op in _FIRST_OPS:  # for the others, a case says what its model computes
+        require_usual(op, kernel)
+    return kernel_in(ThisProcess(kernel), op, {})
 
 
 def fitting(op: str, kernel: Kernel) -> Inputs:
@@ -42,11 +46,39 @@ def fitting(op: str, kernel: Kernel) -> Inputs:
     }
 
 
+def usual_case(op: str, kernel: Callable[..., object], seed: int) -> Inputs:
+    """The checker's plainest case for one of the layer's ops, under what the kernel declares."""
+    return dict(_driver(op, kernel).op.case({"tokens": 256, DRAW: seed}).inputs)
+
+
+def require_usual(op: str, kernel: Callable[..., object]) -> None:
+    if conventions := kernel_in(ThisProcess(kernel), op, {}).op.contract.conventions:
+        also = "wrap it in a function that converts" if op in _FIRST_OPS else "give cases for it"
+        raise ValueError(
+            f"kernel: got one with the conventions {dict(conventions)}, wanted HF's: {also}"
+        )
+
+
 def _shapes(op: str, inputs: Inputs) -> list[tuple[int, ...]]:
     if op != "gated_delta_rule":
-        return [inputs[name].shape for name in (("q", "k") if op == "rope" else ("l",))]
+        return [inputs[name].shape for name in RESULTS[op].values()]
     batch, _, heads, width = inputs["v"].shape
     return [inputs["v"].shape, (batch, heads, inputs["k"].shape[-1], width)]
+
+
+def _call(driver: Driver, inputs: Inputs, dtype: str, shapes: dict[str, tuple[int, ...]]) -> Inputs:
+    """The results that `shapes` names."""
+    outcome = driver.call(driver.op.trial("study", "user", dtype, inputs))
+    if outcome.problem:
+        given = list(next(iter(inputs.values())).shape)
+        raise ValueError(
+            f"kernel: got a failure on {dtype} {given} ({outcome.error}), wanted results"
+        )
+    for name, shape in shapes.items():
+        if (x := outcome.results.get(name)) is None or x.shape != shape:
+            got = "nothing" if x is None else f"shape {list(x.shape)}"
+            raise ValueError(f"kernel: got {got} for {name}, wanted shape {list(shape)}")
+    return {name: outcome.results[name] for name in shapes}
 
 
 def results(op: str, kernel: Kernel, inputs: Inputs) -> dict[str, tuple[Array, ...]]:
@@ -54,33 +86,36 @@ def results(op: str, kernel: Kernel, inputs: Inputs) -> dict[str, tuple[Array, .
     if kernel is None:
         return {}
     driver = _driver(op, kernel)
-    if other := {k: x for k, x in inputs.items() if k in GEOMETRY and x != driver.op.standard[k]}:
+    other = {k: x for k, x in inputs.items() if k in GEOMETRY and x != driver.op.standard.get(k)}
+    if op == "rope" and other:
         raise ValueError(
             f"case: got one that rotates with {other}, wanted HF's usual conventions beside a "
             "kernel; lastbit.check takes a kernel with others"
         )
-    recipe = GEOMETRY + ROUNDING  # it describes eager, and is no input
-    adopted, dtype = driver.op.adopt({k: x for k, x in inputs.items() if k not in recipe})
-    outcome = driver.call(driver.op.trial("study", "user", dtype, adopted))
-    if outcome.problem:
-        given = list(next(iter(adopted.values())).shape)
-        raise ValueError(
-            f"kernel: got a failure on {dtype} {given} ({outcome.error}), wanted results"
-        )
-    found = [outcome.results.get(name) for name in driver.op.outputs]
-    for name, x, shape in zip(driver.op.outputs, found, _shapes(op, adopted), strict=True):
-        if x is None or x.shape != shape:
-            got = "nothing" if x is None else f"shape {list(x.shape)}"
-            raise ValueError(f"kernel: got {got} for {name}, wanted shape {list(shape)}")
-    arrays = tuple(outcome.results[name] for name in driver.op.outputs)
-    return {KERNEL: _as_given(inputs, arrays) if op == "rope" else arrays}
-
-
-def _as_given(inputs: Inputs, rotated: tuple[Array, ...]) -> tuple[Array, ...]:
-    """The kernel got both q and k, in four axes and with their heads first."""
-    swapped = head_axis_of(inputs) == 2
-    return tuple(
+    given = {name: x for name, x in inputs.items() if name not in _MODEL_OPTIONS}
+    # A kernel gets q and k with their heads first. RoPE's own `adopt` sees to that.
+    swapped = (head_axis_of(inputs) if op == "rope" else given.pop("unsqueeze_dim", 1)) == 2
+    if swapped and op != "rope":
+        given |= {name: given[name].swapaxes(1, 2) for name in "qk"}
+    adopted, dtype = driver.op.adopt(given)
+    shapes = dict(zip(driver.op.outputs, _shapes(op, adopted), strict=False))
+    arrays = tuple(_call(driver, adopted, dtype, shapes).values())
+    if op == "gated_delta_rule":
+        return {KERNEL: arrays}
+    as_given = (
         (x.swapaxes(1, 2) if swapped else x).reshape(inputs[name].shape)
-        for name, x in zip("qk", rotated, strict=True)
+        for name, x in zip(RESULTS[op].values(), arrays, strict=True)
         if inputs[name] is not None
     )
+    return {KERNEL: tuple(as_given)}
+
+
+def gradients(kernel: Callable[..., object], inputs: Inputs, upstream: Array) -> dict[str, Array]:
+    """Those that autograd finds through a GDN kernel, for that gradient of its output."""
+    driver = _driver("gated_delta_rule", kernel)
+    if driver.device is None:
+        raise ValueError("kernel: got one for NumPy, wanted one for torch, to take gradients")
+    adopted, dtype = driver.op.adopt(inputs)
+    shapes = {GRADIENT + name: inputs[name].shape for name in ("q", "k", "v", "g", "beta")}
+    found = _call(driver, adopted | {f"{UPSTREAM}out": upstream}, dtype, shapes)
+    return {name.removeprefix(GRADIENT): x for name, x in found.items()}

@@ -6,25 +6,37 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lastbit import cases
-from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
 from . import _kernel, _plans, _plot
 from ._plans import EAGER, Plan
-from ._shared import KERNEL, CaseLike, distinct, inputs_of, ratio, select, shapes, steps
-from ._study import Study
+from ._shared import (
+    KERNEL,
+    CaseLike,
+    distinct,
+    inputs_of,
+    ratio,
+    select,
+    shapes,
+    steps,
+    with_defaults,
+    worst,
+)
+from ._study import Study, study
 
 PLANS: dict[str, Plan] = {
     EAGER: {},
     "HF eager, recurrent": {"rule": "recurrent"},
     "HF 4.57 eager": _plans.OLD_EAGER,
     "BF16 operands": {"operands": "bfloat16"},
+    "BF16 state, chunked": {"state": "bfloat16"},
     "BF16 state, recurrent": {"rule": "recurrent", "state": "bfloat16"},
 }
+_OUTPUT, _STATE = "worst_head_output_error", "worst_head_state_error"
 
 
-@in_default_environment
+@study
 def gdn_length(
     case: CaseLike | None = None,
     *,
@@ -33,13 +45,17 @@ def gdn_length(
     progress: Progress = True,
 ) -> Study:
     """Output and state error on ever longer starts of one sequence: a case's first, if given."""
+    several = False
     if case is None:
         settings = _kernel.fitting("gated_delta_rule", kernel)
         settings |= {"tokens": 8192, "decay": 0.001, "seed": seed}
+        settings = with_defaults(cases.gated_delta_rule, settings)
         inputs = cases.gated_delta_rule(**settings)
         source = f"{_plans.heads_of(inputs)}, with random keys and a mean g of -{settings['decay']}"
     else:
-        inputs = _plans.first_tokens(inputs_of("gated_delta_rule", case))
+        whole = inputs_of("gated_delta_rule", case)
+        inputs = _plans.first_tokens(whole)
+        several = inputs["v"].size < whole["v"].size
         settings, source = {"case": shapes(inputs)}, "the first sequence of your case"
     lengths = [inputs["q"].shape[1]]
     while lengths[0] >= 64:
@@ -53,20 +69,20 @@ def gdn_length(
         casts.append({"tokens": tokens, "output_error": _plans.cast_error(start, true)})
     return Study(
         "GDN: error against length",
-        _finding(rows),
-        f"The inputs are {source}. Errors are relative L2 norms against the oracle. The plans' "
-        "outputs are taken in FP32, before the cast to the inputs' dtype, whose own cost is the "
-        "dashed line; a kernel's output includes its cast. Plans are chunked unless they say "
+        _finding(rows) + " Only the case's first sequence was run." * several,
+        f"The inputs are {source}. Errors are those of the worst head, against the oracle. The "
+        "plans' outputs are taken in FP32, before the cast to the inputs' dtype, whose own cost is "
+        "the dashed line; a kernel's output includes its cast. Plans are chunked unless they say "
         "otherwise.",
-        settings,
+        settings | {"plans": _plans.spelled(PLANS)},
         {"errors": rows, "cast alone": casts},
-        {"Error of the output and of the final state, by length": partial(_draw, rows, casts)},
+        {"Error of the worst head, by length": partial(_draw, rows, casts)},
     )
 
 
 def _finding(rows: list[Row]) -> str:
     def ends(plan: str) -> tuple[float, float]:
-        errors = _plot.column(select(rows, plan=plan), "state_error")
+        errors = _plot.column(select(rows, plan=plan), _STATE)
         return errors[0], errors[-1]
 
     def change(plan: str) -> str:
@@ -74,15 +90,17 @@ def _finding(rows: list[Row]) -> str:
 
     plans = distinct(rows, "plan")
     if len(rows) == len(plans):
-        errors = listed(f"{number(row['state_error'])} ({row['plan']})" for row in rows)
+        errors = listed(f"{number(row[_STATE])} ({row['plan']})" for row in rows)
         return f"The case is too short to show a trend. Its state error is {errors}."
     steepest = max(plans, key=lambda plan: ratio(*reversed(ends(plan))))
+    peak = worst(rows, _STATE)
     return (
         f"Between {rows[0]['tokens']:,} and {rows[-1]['tokens']:,} tokens, HF eager's state error "
         f"goes {change(EAGER)}"
         + (f", and your kernel's {change(KERNEL)}" if KERNEL in plans else "")
         + f"; the steepest trend is that of \N{LEFT DOUBLE QUOTATION MARK}{steepest}"
-        f"\N{RIGHT DOUBLE QUOTATION MARK}, {change(steepest)}."
+        f"\N{RIGHT DOUBLE QUOTATION MARK}, {change(steepest)}. The largest error is "
+        f"{number(peak[_STATE])} ({peak['plan']})."
     )
 
 
@@ -95,9 +113,9 @@ def draw_panel(axes: Axes, rows: list[Row], name: str, scale: list[float]) -> No
 def _draw(rows: list[Row], casts: list[Row]) -> Figure:
     figure, (output, state) = _plot.panels(1, 2, 4.2)
     cast = _plot.column(casts, "output_error")
-    scale = cast + _plot.column(rows, "output_error") + _plot.column(rows, "state_error")
-    draw_panel(output, rows, "output_error", scale)
-    draw_panel(state, rows, "state_error", scale)
+    scale = cast + _plot.column(rows, _OUTPUT) + _plot.column(rows, _STATE)
+    draw_panel(output, rows, _OUTPUT, scale)
+    draw_panel(state, rows, _STATE, scale)
     output.plot(_plot.column(casts, "tokens"), cast, label="the cast alone", **_plot.GUIDE)
     output.set_title("Output")
     state.set_title("Final state")

@@ -8,18 +8,18 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from lastbit import cases
-from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, number
 
 from . import _kernel, _plans, _plot
 from ._plans import EAGER, Plan
-from ._shared import distinct, peaks, select, steps, worst
-from ._study import Study
+from ._shared import distinct, peaks, select, steps, with_defaults, worst
+from ._study import Study, study
 
 SIMILARITIES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 DECAYS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 TOKENS = 256
+_STATE = "worst_head_state_error"
 PLANS: dict[str, Plan] = {
     EAGER: {},
     "BF16 operands": {"operands": "bfloat16"},
@@ -27,7 +27,7 @@ PLANS: dict[str, Plan] = {
 }
 
 
-@in_default_environment
+@study
 def gdn_map(*, kernel: _kernel.Kernel = None, seed: int = 0, progress: Progress = True) -> Study:
     """Where plans lose accuracy: over the cosine between keys, and the mean of -g."""
     settings = _kernel.fitting("gated_delta_rule", kernel)
@@ -39,20 +39,21 @@ def gdn_map(*, kernel: _kernel.Kernel = None, seed: int = 0, progress: Progress 
         inputs = cases.gated_delta_rule(**settings, **place)
         found, _ = _plans.measure(inputs, PLANS, kernel)
         rows += [{"plan": row["plan"]} | place | row for row in found]
-    highest = peaks(rows, "plan", "state_error")
-    peak = worst(highest, "state_error")
+    highest = peaks(rows, "plan", _STATE)
+    peak = worst(highest, _STATE)
     return Study(
         "GDN: key similarity and decay",
         "Over the map the state error peaks at "
-        + listed(f"{number(row['state_error'])} ({row['plan']})" for row in highest)
+        + listed(f"{number(row[_STATE])} ({row['plan']})" for row in highest)
         + f", the highest at similarity {peak['similarity']:g} and decay {peak['decay']:g}.",
         f"Each cell is {TOKENS} tokens of {_plans.heads_of(inputs)}, with beta uniform on 0 to 1. "
         "Similarity is the typical cosine between two keys of a head, and decay is the mean of -g, "
         "so memory lasts about 1 / decay tokens. At the fastest decays the final state holds a "
         "token or two, and its error varies with the seed; the table has the output's too.",
-        settings,
+        with_defaults(cases.gated_delta_rule, settings)
+        | {"similarity": SIMILARITIES, "decay": DECAYS, "plans": _plans.spelled(PLANS)},
         {"peaks": highest, "errors": rows},
-        {"Error of the final state, by key similarity and decay": partial(draw, rows)},
+        {"Error of the worst head's final state, by key similarity and decay": partial(draw, rows)},
     )
 
 
@@ -62,7 +63,7 @@ def draw(rows: list[Row], heads: Sequence[Row] = ()) -> Figure:
     figure, panels = _plot.panels(1, len(plans), 3.8, sharey=True)
     ticks = ([f"{x:g}" for x in SIMILARITIES], [f"{x:g}" for x in DECAYS])
     for axes, plan in zip(panels, plans, strict=True):
-        cells = [_plot.column(select(rows, plan=plan, decay=x), "state_error") for x in DECAYS]
+        cells = [_plot.column(select(rows, plan=plan, decay=x), _STATE) for x in DECAYS]
         text = None if heads else _plot.one_digit
         image = _plot.heatmap(axes, cells, ticks, _plot.error_colours(), text)
         axes.set(title=plan, xlabel="key similarity (cosine)", ylim=(-0.5, len(DECAYS) - 0.5))

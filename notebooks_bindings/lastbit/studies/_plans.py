@@ -1,12 +1,12 @@
 """Plans for the CPU's GDN pipeline, and their errors against the oracle."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from lastbit import _core, oracle, simulate
+from lastbit import _core, cases, oracle, simulate
 from lastbit._base.arrays import Array
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._base.tabular import Row
@@ -17,7 +17,9 @@ from lastbit._ops.gdn.call import (
     recurrent_gated_delta_rule,
 )
 
+from . import _safety
 from ._kernel import Kernel, results
+from ._safety import STATE, Limits, Tally
 from ._shared import PRECISIONS, Inputs, error
 
 Plan: TypeAlias = Mapping[str, Any]
@@ -48,22 +50,84 @@ def named(plans: tuple[Plan, ...]) -> dict[str, Plan]:
     return result
 
 
+def spelled(plans: Mapping[str, Plan]) -> dict[str, Row]:
+    """For a study's settings."""
+    return {name: dict(plan) for name, plan in plans.items()}
+
+
+def check(plan: Plan) -> None:
+    """Raises if the plan could run on no case."""
+    named((plan,))
+    run(cases.gated_delta_rule(tokens=1, heads=1, key_size=64), plan)
+
+
+def _merged(first: Plan, second: Plan) -> Plan | None:
+    """None if they clash: on one key, or as a tensor core does with a narrow accumulator."""
+    both = {**first, **second}
+    try:
+        check(both)
+    except ValueError:
+        return None
+    return both if first.items() <= both.items() else None
+
+
+def _as_served(plan: Plan) -> Plan | None:
+    """A server runs the recurrent rule, and so rounds a narrow state at every token."""
+    if plan.get("state", "float32") == "float32":
+        return None
+    return {"rule": "recurrent"} | {key: plan[key] for key in ("state", "profile") if key in plan}
+
+
 def together(plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
-    """The plans, each two and all of them where they do not clash, and each narrow state as a
-    server keeps it: rounded at every token."""
-    named(plans)
-    chunked = [x for x in plans if x.get("rule") != "recurrent" and x.get("profile") != FLA_PROFILE]
-    more = [{"rule": "recurrent", "state": x["state"]} for x in chunked if "state" in x]
-    for group in (*itertools.combinations(chunked, 2), chunked):
-        merged = {key: x for plan in group for key, x in plan.items()}
-        if all(plan.items() <= merged.items() for plan in group):
-            more.append(merged)
-    return (*plans, *(plan for plan in more if plan and plan not in plans))
+    """The plans, each two of them, each with as many others as go with it, and each narrow state
+    as a server keeps it."""
+    for plan in plans:
+        check(plan)
+    more = [_merged(*pair) for pair in itertools.combinations(plans, 2)]
+    for group in plans:
+        for plan in plans:
+            group = _merged(group, plan) or group
+        more.append(group)
+    found: list[Plan] = []
+    for each in (*plans, *more, *(_as_served(x) for x in (*plans, *more) if x)):
+        if each and each not in found:
+            found.append(each)
+    return tuple(found)
 
 
-def first_holding(plan: Plan, others: Mapping[str, Plan]) -> str | None:
-    """The name of another plan that makes all of this one's choices."""
-    return next((name for name, x in others.items() if plan.items() < x.items()), None)
+def _extends(other: Plan, plan: Plan) -> bool:
+    """Whether `other` is the plan with more choices made, or the plan as a server runs it."""
+    return other != plan and (plan.items() < other.items() or other == _as_served(plan))
+
+
+def failure_of(plan: Plan, failing: Mapping[str, Plan]) -> str | None:
+    """Words for a failing plan that extends this one, best one that no other failure explains."""
+
+    def explained(name: str) -> bool:
+        return any(_extends(failing[name], x) for x in failing.values())
+
+    wider = [name for name, x in failing.items() if _extends(x, plan)]
+    if not wider:
+        return None
+    name = min(wider, key=explained)
+    if failing[name] == _as_served(plan):
+        return "with its state rounded at every token, as a server rounds it"
+    return f"within the plan {name}" + ", of which another part fails alone" * explained(name)
+
+
+def answers(tally: Tally, plans: Mapping[str, Plan], asked: Sequence[Plan]) -> list[Row]:
+    """For each plan that was asked about, and each combination that fails though its parts pass.
+    The failures come first."""
+    found = {name: _safety.answer(name, tally.heads(name)) for name in plans if plans[name]}
+    failing = {name: plans[name] for name, row in found.items() if row["safe"] is False}
+    rows = []
+    for name, row in found.items():
+        explained = any(x.items() < plans[name].items() for x in failing.values())
+        served = any(plans[name] == _as_served(x) for x in asked)
+        if plans[name] in asked or (name in failing and (served or not explained)):
+            fails_in = failure_of(plans[name], failing) if row["safe"] else None
+            rows.append(row | {"safe": row["safe"] and not fails_in, "fails_in": fails_in})
+    return sorted(rows, key=lambda row: (row["safe"] is True, bool(row["fails_in"])))
 
 
 def heads_of(inputs: Inputs) -> str:
@@ -92,24 +156,46 @@ def run(inputs: Inputs, plan: Plan, dtype: str | None = "float32") -> Result:
     return twin(**inputs, output_final_state=True, profile=FLA_PROFILE)  # FLA casts as it stores
 
 
-def errors(result: Result, true: Result) -> Row:
-    """Those of the whole arrays, and of the worst head, which they can hide."""
-    (out, state), (true_out, true_state) = result, true
-    heads = range(state.shape[1])
+def _parts(result: Result) -> dict[str, Array]:
+    """As a `Tally` takes them: the state stands as one token."""
+    out, state = result
+    return {"output": out, STATE: state.reshape(len(state), 1, state.shape[1], -1)}
+
+
+def limits(tally: Tally, inputs: Inputs, true: Result, eager: Result) -> dict[str, Limits]:
+    """By part, from eager's results before the output's cast."""
+    dtype = inputs["q"].dtype.name
+    cast = _parts((eager[0].astype(dtype), eager[1]))
+    return {part: tally.limits(x, cast[part], dtype) for part, x in _parts(true).items()}
+
+
+def judge(tally: Tally, name: str, where: Row, allowed: dict[str, Limits], result: Result) -> None:
+    for part, x in _parts(result).items():
+        tally.add(name, where | {"part": part}, allowed[part], x)
+
+
+def errors_in(tally: Tally, name: str, case: int) -> Row:
+    """Those of the whole arrays and of the worst head, which they can hide, and the verdict."""
+    out, state = (tally.errors(name, case, part) for part in ("output", STATE))
+    heads = [row for row in tally.heads(name) if row["number"] == case]
     return {
-        "output_error": error(out, true_out),
-        "state_error": error(state, true_state),
-        "worst_head_output_error": max(error(out[:, :, h], true_out[:, :, h]) for h in heads),
-        "worst_head_state_error": max(error(state[:, h], true_state[:, h]) for h in heads),
+        "output_error": out[0],
+        "state_error": state[0],
+        "worst_head_output_error": out[1],
+        "worst_head_state_error": state[1],
+        "safe": _safety.answer(name, heads)["safe"],
     }
 
 
 def measure(inputs: Inputs, plans: Mapping[str, Plan], kernel: Kernel) -> tuple[list[Row], Result]:
-    """A row of errors for each plan and for the kernel, and the truth."""
-    true = truth(inputs)
+    """A row of errors for each plan and for the kernel, and the truth. The first plan is eager."""
+    tally, true = Tally(), truth(inputs)
     found = {name: run(inputs, plan) for name, plan in plans.items()}
     found |= results("gated_delta_rule", kernel, inputs)
-    return [{"plan": name} | errors(x, true) for name, x in found.items()], true
+    allowed = limits(tally, inputs, true, found[EAGER])
+    for name, result in found.items():
+        judge(tally, name, {"number": 1, "sequence": 0}, allowed, result)
+    return [{"plan": name} | errors_in(tally, name, 1) for name in found], true
 
 
 def cast_error(inputs: Inputs, true: Result) -> float:

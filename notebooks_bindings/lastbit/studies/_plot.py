@@ -1,4 +1,4 @@
-"""The drawing that the studies share. No text of a user's is ever drawn."""
+"""The drawing that the studies share."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import NullLocator
 from numpy.typing import ArrayLike
 
+from lastbit._base.arrays import Array
 from lastbit._base.tabular import Row
 
 from ._shared import KERNEL, distinct, select
@@ -21,6 +22,8 @@ MARKERS = (("o", 9), ("s", 4.5), ("^", 7), ("D", 4.5), ("v", 7), ("+", 9))  # no
 GUIDE: dict[str, Any] = {"color": "#555555", "linestyle": "--", "linewidth": 1}
 GRID = "#e6e6e6"
 ERROR = "relative L2 error"
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""For a text that holds a user's words."""
 
 
 def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
@@ -37,7 +40,7 @@ def style(index: int, name: str = "") -> dict[str, Any]:
 
 def log_axis(
     axes: Axes, which: str, label: str, values: Iterable[float]
-) -> Callable[[list[float]], ArrayLike]:
+) -> Callable[[ArrayLike], Array]:
     """Fits whole decades around the values, up to 1000, and returns what holds values to them."""
     positive = np.array([x for x in values if x > 0] or [1.0]).clip(max=1e4)
     low = 10 ** np.floor(np.log10(positive.min()))
@@ -62,7 +65,7 @@ def lines(
     x: str,
     y: str,
     by: str,
-    hold: Callable[[list[float]], ArrayLike] = np.asarray,
+    hold: Callable[[ArrayLike], Array] = np.asarray,
     **options: Any,
 ) -> None:
     """A line for each value in the column `by`."""

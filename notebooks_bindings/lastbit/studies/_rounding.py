@@ -12,7 +12,6 @@ from matplotlib.image import AxesImage
 from lastbit import _core, cases, oracle
 from lastbit._base.arrays import Array
 from lastbit._base.compare import ULP_BUCKETS, compare
-from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, listed, percent
 from lastbit._ops.rope.call import rope
@@ -29,29 +28,30 @@ from ._shared import (
     select,
     shapes,
     steps,
+    with_defaults,
     worst,
 )
-from ._study import Study
+from ._study import Study, study
 
 RECIPES = _core.choices["rounding"]
 
 
-def flat(result: tuple[Array, ...], inputs: Inputs) -> Array:
+def _flat(result: tuple[Array, ...], inputs: Inputs) -> Array:
     """The rotated q and k as one array in q's dtype, so that all recipes can be compared."""
     return np.concatenate([x.astype(inputs["q"].dtype).ravel() for x in result if x is not None])
 
 
-def run(inputs: Inputs, rounding: str) -> tuple[Array, ...]:
+def _run(inputs: Inputs, rounding: str) -> tuple[Array, ...]:
     keywords: Inputs = inputs | {"rounding": rounding}
     return rope(**keywords)
 
 
-def truth(inputs: Inputs) -> Array:
+def _truth(inputs: Inputs) -> Array:
     result = oracle.rope(**inputs, progress=False)
     return np.concatenate([x.ravel() for x in result if x is not None])
 
 
-@in_default_environment
+@study
 def rope_rounding(
     case: CaseLike | None = None,
     *,
@@ -69,16 +69,17 @@ def rope_rounding(
         settings |= {"tokens": 512, "seed": seed}
         dtypes = dict.fromkeys([settings.pop("dtype"), *DTYPES])
         sets = [cases.rope(**settings, dtype=dtype) for dtype in dtypes]
+        settings = with_defaults(cases.rope, settings) | {"dtype": list(dtypes)}
         source = "random, with tables in the dtype of q and k"
     else:
         sets = [inputs_of("rope", case)]
         settings, source = {"case": shapes(sets[0])}, "your case"
     errors, histograms, pairs = [], [], []
     for inputs in steps(sets, progress, "RoPE rounding"):
-        true = truth(inputs)
-        results = {name: run(inputs, name) for name in RECIPES}
+        true = _truth(inputs)
+        results = {name: _run(inputs, name) for name in RECIPES}
         results |= _kernel.results("rope", kernel if inputs is sets[0] else None, inputs)
-        found = {name: flat(result, inputs) for name, result in results.items()}
+        found = {name: _flat(result, inputs) for name, result in results.items()}
         dtype = PRECISIONS[inputs["q"].dtype.name].name
         for name, x in found.items():
             versus, key = compare(x, true), {"dtype": dtype, "recipe": name}

@@ -4,7 +4,7 @@ A figure for a whole array would hide the one head, or the few tokens, at which 
 """
 
 import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,86 +15,162 @@ from ._shared import PRECISIONS
 
 STRETCH = 64
 MARGIN = 4
+CHANNELS = 128  # of the convolution, which count as one head
+STATE = "final state"
+SETTINGS = {"stretch": STRETCH, "margin": MARGIN}
 MEANING = (
     f"Safe means that in every head, and every stretch of {STRETCH} tokens, the relative L2 error "
     f"against the oracle is within the limit: {MARGIN} times that of HF eager's own result, or of "
-    "one rounding to the inputs' dtype if that is more."
+    "one rounding to the inputs' dtype if that is more. The worst place is the one where the error "
+    "is largest beside its limit."
 )
 
 
-def _norms(x: Array) -> Array:
-    squares = np.einsum("rthw,rthw->rth", x, x)
-    return np.sqrt(np.add.reduceat(squares, range(0, x.shape[1], STRETCH), axis=1))
+def _squares(x: Array) -> Array:
+    """The squared norms of x [sequences, tokens, heads, width], by sequence, stretch and head."""
+    return np.add.reduceat(np.einsum("rthw,rthw->rth", x, x), range(0, x.shape[1], STRETCH), 1)
+
+
+def _relative(gaps: Array, sizes: Array) -> Array:
+    errors = np.where(gaps == 0, 0.0, np.sqrt(gaps / sizes))
+    return np.where(np.isnan(errors), math.inf, errors)
+
+
+def least_limit(dtype: str) -> float:
+    return MARGIN * 2.0 ** -(PRECISIONS[dtype].bits + 1)  # of the typical error of one rounding
 
 
 class Limits:
-    """The errors allowed in arrays [rows, tokens, heads, width], by row, stretch and head."""
+    """The errors allowed in one result [sequences, tokens, heads, width]."""
 
     def __init__(self, true: Array, eager: Array, dtype: str) -> None:
         self.true = true
-        self.sizes = _norms(true)
-        rounding = 2.0 ** -(PRECISIONS[dtype].bits + 1)  # the typical error of one
-        self.limits = MARGIN * np.maximum(self.errors(eager), rounding)
+        self.sizes = _squares(true)
+        own = _relative(self.gaps(eager), self.sizes)
+        self.limits = np.maximum(MARGIN * own, least_limit(dtype))
         self.unjudged = ~np.isfinite(self.limits)
         """Where the truth, or eager's own result, is not finite."""
 
-    def errors(self, result: Array) -> Array:
-        gaps = _norms(result.astype(np.float64) - self.true)
-        errors = np.where(gaps == 0, 0.0, gaps / self.sizes)
-        return np.where(np.isnan(errors), math.inf, errors)
+    def gaps(self, result: Array) -> Array:
+        difference = result.astype(np.float64)
+        difference -= self.true
+        return _squares(difference)
 
-    def by_head(self, result: Array) -> Iterator[Row]:
-        """For each head that can be judged, the stretch that comes nearest its limit."""
-        errors = self.errors(result)
-        ratios = np.divide(errors, self.limits, out=np.full_like(errors, -1), where=~self.unjudged)
-        for head in range(ratios.shape[2]):
-            row, stretch = np.unravel_index(np.argmax(ratios[..., head]), ratios.shape[:2])
-            place, start = (row, stretch, head), int(stretch) * STRETCH
-            over = np.flatnonzero(ratios[row, :, head] > 1)
-            if not self.unjudged[place]:
-                yield {
-                    "sequence": int(row),
-                    "head": head,
-                    "first_token": start,
-                    "last_token": min(start + STRETCH, result.shape[1]) - 1,
-                    "over_limit_from": int(over[0]) * STRETCH if len(over) else None,
-                    "error": float(errors[place]),
-                    "limit": float(self.limits[place]),
-                }
+
+class Trace(NamedTuple):
+    """The error and the limit of one head, stretch by stretch."""
+
+    row: Row
+    errors: Array
+    limits: Array
 
 
 def excess(row: Row) -> float:
     return float(row["error"] / row["limit"])
 
 
+class Tally:
+    """How each subject, such as a plan or a kernel, fares. It keeps figures, and no result."""
+
+    def __init__(self) -> None:
+        self._heads: dict[str, dict[tuple[int, int], Row]] = {}
+        self._sums: dict[tuple[str, int, str], Array] = {}
+        self.traces: dict[str, Trace] = {}
+        """By subject, the head that does worst in a result that has several stretches."""
+        self.unjudged = 0
+
+    def limits(self, true: Array, eager: Array, dtype: str) -> Limits:
+        limits = Limits(true, eager, dtype)
+        self.unjudged += int(limits.unjudged.sum())
+        return limits
+
+    def add(self, subject: str, where: Row, limits: Limits, result: Array) -> None:
+        """`where` has the case's number and name, the part, and the result's first sequence."""
+        gaps = limits.gaps(result)
+        key = subject, where["number"], where["part"]
+        self._sums[key] = self._sums.get(key, 0) + np.sum([gaps, limits.sizes], (1, 2))
+        errors = _relative(gaps, limits.sizes)
+        ratios = np.where(limits.unjudged, -1, errors / limits.limits)
+        heads = self._heads.setdefault(subject, {})
+        for head in range(ratios.shape[2]):
+            sequence, stretch = np.unravel_index(np.argmax(ratios[..., head]), ratios.shape[:2])
+            if limits.unjudged[sequence, stretch, head]:
+                continue
+            start, over = int(stretch) * STRETCH, np.flatnonzero(ratios[sequence, :, head] > 1)
+            row = where | {
+                "sequence": where["sequence"] + int(sequence),
+                "head": head,
+                "first_token": start,
+                "last_token": min(start + STRETCH, result.shape[1]) - 1,
+                "over_limit_from": int(over[0]) * STRETCH if len(over) else None,
+                "error": float(errors[sequence, stretch, head]),
+                "limit": float(limits.limits[sequence, stretch, head]),
+            }
+            if where["part"] == STATE:
+                row |= dict.fromkeys(("first_token", "last_token", "over_limit_from"))
+            place = where["number"], head
+            heads[place] = max(heads.get(place, row), row, key=excess)
+            shown = self.traces.get(subject)
+            if ratios.shape[1] > 1 and (shown is None or excess(row) > excess(shown.row)):
+                along = (x[sequence, :, head].copy() for x in (errors, limits.limits))
+                self.traces[subject] = Trace(row, *along)
+
+    def heads(self, subject: str) -> list[Row]:
+        """The worst place in each case and head that could be judged."""
+        return list(self._heads.get(subject, {}).values())
+
+    def table(self, column: str) -> list[Row]:
+        return [{column: name} | row for name in self._heads for row in self.heads(name)]
+
+    def errors(self, subject: str, case: int, part: str) -> tuple[float, float]:
+        """The error of one whole result, and that of its worst head."""
+        gaps, sizes = self._sums[subject, case, part]
+        return float(_relative(gaps.sum(), sizes.sum())), float(_relative(gaps, sizes).max())
+
+    def note(self) -> list[str]:
+        """What a finding must add."""
+        if not self.unjudged:
+            return []
+        return [
+            f"Stretches that were not judged, as HF eager's result or the truth is not finite "
+            f"there: {self.unjudged:,}."
+        ]
+
+
 def answer(subject: str, rows: list[Row]) -> Row:
-    """The verdict on a plan or a kernel, with the row that comes nearest its limit."""
+    """The verdict on a plan or a kernel, with the row that is worst beside its limit."""
     if not rows:
         return {"subject": subject, "safe": None}
     peak = max(rows, key=excess)
-    place = {key: x for key, x in peak.items() if key not in ("plan", "number")}
-    return {"subject": subject, "safe": excess(peak) <= 1} | place
+    return {"subject": subject, "safe": excess(peak) <= 1} | peak
+
+
+def place_of(row: Row) -> str:
+    words = [" ".join(row["case"].splitlines())]  # a label must not start a finding of its own
+    if row.get("sequence"):
+        words.append(f"sequence {row['sequence']}")
+    if row.get("part") == "channels":
+        words.append(f"the {CHANNELS} channels from {row['head'] * CHANNELS}")
+    else:
+        words.append(f"head {row['head']}" if "head" in row else f"matrix {row['matrix']}")
+        if row.get("part", "output") != "output":
+            words[-1] += f" of the {row['part']}" if " " in row["part"] else f" of {row['part']}"
+    if (first := row.get("first_token")) is not None:
+        last = row["last_token"]
+        words.append(f"token {first}" if first == last else f"tokens {first} to {last}")
+        if row.get("over_limit_from") not in (None, first):
+            words.append(f"over the limit from token {row['over_limit_from']}")
+    return ", ".join(words)
 
 
 def in_words(row: Row) -> str:
     """One sentence on an `answer`."""
-    subject = row["subject"] if row["subject"].startswith("Your") else f"The plan {row['subject']}"
+    subject = row["subject"]
+    if not subject.startswith(("Your ", "The ")):
+        subject = f"The plan {subject}"
     if row["safe"] is None:
         return f"{subject} cannot be judged, as no true value is finite."
+    worst = f"{number(row['error'])}, against a limit of {number(row['limit'])} ({place_of(row)})"
     if row.get("fails_in"):
-        return f"{subject} is safe alone, but not within the plan {row['fails_in']}."
-    case = " ".join(row["case"].splitlines())  # a label must not start a finding of its own
-    place = [case, f"head {row['head']}" if "head" in row else f"matrix {row['matrix']}"]
-    if row.get("sequence"):
-        place.insert(1, f"sequence {row['sequence']}")
-    if row.get("part") == "final state":
-        place.append("the final state")
-    elif "first_token" in row:
-        first, last = row["first_token"], row["last_token"]
-        place.append(f"token {first}" if first == last else f"tokens {first} to {last}")
-        if row.get("over_limit_from") not in (None, first):
-            place.append(f"over the limit from token {row['over_limit_from']}")
-    return (
-        f"{subject} is {'safe' if row['safe'] else 'not safe'}: its worst error is "
-        f"{number(row['error'])}, against a limit of {number(row['limit'])} ({', '.join(place)})."
-    )
+        return f"{subject} is safe alone, but not {row['fails_in']}. Alone, its worst is {worst}."
+    return f"{subject} is {'safe' if row['safe'] else 'not safe'}: its worst error is {worst}."

@@ -1,7 +1,8 @@
 """What the studies share in measuring: inputs, names, rows and progress."""
 
+import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -31,10 +32,20 @@ PRECISIONS = {
     "bfloat16": Precision("BF16", 8),
 }
 
-_ARRAYS = {
-    "rope": ("q", "cos", "sin"),
-    "gated_delta_rule": ("q", "k", "v", "g", "beta"),
-    "tri_inverse": ("l",),
+_Q_AND_K = {"q": "q", "k": "k"}
+RESULTS = {
+    "rope": _Q_AND_K,
+    "tri_inverse": {"output": "l"},
+    "causal_conv1d": {"channels": "x"},
+    "gdn_gates": {"g": "a", "beta": "b"},
+    "gated_rms_norm": {"output": "x"},
+    "norm_rope": _Q_AND_K,
+    "rope_positions": _Q_AND_K,
+}
+"""For each op but the rule, the names of its results, each with the input that has its shape."""
+_ARRAYS = {op: [x for x in like.values() if x != "k"] for op, like in RESULTS.items()} | {
+    "rope": ["q", "cos", "sin"],
+    "gated_delta_rule": ["q", "k", "v", "g", "beta"],
 }
 
 
@@ -64,8 +75,20 @@ def shapes(inputs: Inputs) -> dict[str, str]:
     return {name: f"{x.dtype} {list(x.shape)}" for name, x in arrays.items()}
 
 
+def with_defaults(generate: Callable[..., Inputs], keywords: Inputs) -> Row:
+    """All that decides a generator's case."""
+    parameters = inspect.signature(generate).parameters.values()
+    return {x.name: x.default for x in parameters if x.default is not x.empty} | keywords
+
+
 def error(actual: Array, truth: Array) -> float:
     return compare(actual, truth).rel_l2_error
+
+
+def head_errors(actual: Array, truth: Array, axis: int) -> list[float]:
+    """The error of each head, where `axis` counts the heads."""
+    heads = zip(np.moveaxis(to_numpy(actual), axis, 0), np.moveaxis(truth, axis, 0), strict=True)
+    return [error(*pair) for pair in heads]
 
 
 def ratio(x: float, to: float) -> float:

@@ -1,19 +1,24 @@
 """What every study returns, and how it is shown."""
 
 import base64
+import functools
 import io
+import json
 import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
+from typing import ParamSpec
 
 import matplotlib.style
 from matplotlib.figure import Figure
 
+from lastbit._base.host import in_default_environment
 from lastbit._base.tabular import Row, as_html, as_text
 
-OPEN_ROWS = 20  # only the first table starts unfolded, and only if it is no longer
+OPEN_ROWS = 12  # only the first table starts unfolded, and only if it is no longer
 MOST_ROWS = 250  # a longer one is only named
+_LINE = "display:block;margin:.4em 0"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -29,6 +34,10 @@ class Study:
     tables: dict[str, list[Row]]
     """Each is a list of dicts of plain values, as `pandas.DataFrame` takes it."""
     _plots: Mapping[str, Callable[[], Figure]] = field(default_factory=dict)
+    name: str = field(default="", kw_only=True)
+    """That of the function in `lastbit.studies` that makes it."""
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
+    """The sentences of the finding that say what could not be judged."""
 
     def figures(self) -> dict[str, Figure]:
         """New matplotlib figures, by caption."""
@@ -37,22 +46,41 @@ class Study:
     def __repr__(self) -> str:
         parts = [self.title, "\n".join(textwrap.fill(x, 100) for x in self.finding.split("\n"))]
         for name, rows in self.tables.items():
-            short = len(rows) <= 3 * OPEN_ROWS
+            short = len(rows) <= 5 * OPEN_ROWS
             parts.append(as_text(rows) if short else f"tables[{name!r}] has {len(rows):,} rows.")
+        parts.append(textwrap.shorten(f"Settings: {json.dumps(self.settings)}", 2000))
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
         with matplotlib.style.context("default"):  # the host's may need LaTeX, or hide a label
             figures = [_figure(caption, figure) for caption, figure in self.figures().items()]
-        finding = f"<strong>{escape(self.finding)}</strong>"
+        lines = (f'<b style="{_LINE}">{escape(line)}</b>' for line in self.finding.split("\n"))
+        settings = (f"{key}: {json.dumps(x)}" for key, x in self.settings.items())
+        source = f" of <code>lastbit.studies.{self.name}</code>" if self.name else ""
         parts = [
             f"<h2>{escape(self.title)}</h2>",
-            f'<p class="finding" style="white-space:pre-line">{finding}</p>',
+            '<p class="finding">' + "\n".join(lines) + "</p>",
             *figures,
             f'<p class="method">{escape(self.method)}</p>',
             *(_table(*table, i == 0) for i, table in enumerate(self.tables.items())),
+            f'<details><summary>Settings{source}</summary><pre style="white-space:pre-wrap">'
+            + "\n".join(map(escape, settings))
+            + "</pre></details>",
         ]
         return "\n".join(parts)
+
+
+Arguments = ParamSpec("Arguments")
+
+
+def study(function: Callable[Arguments, Study]) -> Callable[Arguments, Study]:
+    """Runs a study in the default floating-point environment, and gives its result its name."""
+
+    @functools.wraps(function)
+    def named(*args: Arguments.args, **keywords: Arguments.kwargs) -> Study:
+        return replace(function(*args, **keywords), name=function.__name__)
+
+    return in_default_environment(named)
 
 
 def _figure(caption: str, figure: Figure) -> str:
@@ -61,7 +89,7 @@ def _figure(caption: str, figure: Figure) -> str:
         figure.savefig(svg, format="svg", metadata={"Date": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
     return (
-        f'<figure><img src="{source}" alt="{escape(caption)}" style="max-width:100%">'
+        f'<figure><div><img src="{source}" alt="{escape(caption)}" style="max-width:100%"></div>'
         f"<figcaption>{escape(caption)}</figcaption></figure>"
     )
 

@@ -1,6 +1,5 @@
 """GDN: what a plan of precisions and methods costs."""
 
-import itertools
 import textwrap
 from functools import partial
 
@@ -8,14 +7,24 @@ from matplotlib.figure import Figure
 
 from lastbit import cases
 from lastbit._base.compare import compare
-from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress
 from lastbit._base.tabular import Row, number
 
-from . import _plans, _plot
+from . import _plans, _plot, _safety
 from ._plans import EAGER, Plan
-from ._shared import CaseLike, Inputs, distinct, inputs_of, peaks, select, shapes, steps, worst
-from ._study import Study
+from ._safety import Tally
+from ._shared import (
+    CaseLike,
+    Inputs,
+    distinct,
+    inputs_of,
+    select,
+    shapes,
+    steps,
+    with_defaults,
+    worst,
+)
+from ._study import Study, study
 
 SURVEY: tuple[Plan, ...] = (
     *({stage: x} for stage in _plans.STAGE_KEYS for x in ("tf32", "float16", "bfloat16")),
@@ -27,14 +36,16 @@ SURVEY: tuple[Plan, ...] = (
         for x in ("doubling", "newton_schulz")
         for other in ({"chunk_size": 128}, {"chunk_size": 256}, {"operands": "tf32"})
     ),
+    {"operands": "bfloat16", "product": "tensor_core"},
 )
+FEW = 4  # plans, of which the finding speaks one by one
 INPUTS: dict[str, Inputs] = {
     "random keys": {"tokens": 1024},
     "correlated keys": {"tokens": 1024, "similarity": 0.8, "decay": 0.001, "beta_range": (0.5, 1)},
 }
 
 
-@in_default_environment
+@study
 def what_if(
     *plans: Plan,
     case: CaseLike | None = None,
@@ -47,14 +58,17 @@ def what_if(
     Args:
         plans: Dicts of `lastbit.simulate.gated_delta_rule`'s keywords: `state`, `operands`,
             `accumulate` and `inverse` ("float32", "tf32", "float16" or "bfloat16"),
-            `inverse_method`, `chunk_size`, `rule` and `profile`. What a plan leaves out is as in
-            HF eager. With no plan, each choice is changed alone, and then in telling pairs.
+            `inverse_method`, `product`, `chunk_size`, `rule` and `profile`. What a plan leaves out
+            is as in HF eager. With no plan, each choice is changed alone, then in telling pairs.
         together: Also try the plans in pairs and all at once, and a narrow state at every token.
     """
     named = _plans.named((_plans.together(plans) if together else plans) or SURVEY)
     if case is None:
         sets = {name: cases.gated_delta_rule(**x, seed=seed) for name, x in INPUTS.items()}
-        settings: Row = INPUTS | {"seed": seed}
+        settings: Row = {
+            name: with_defaults(cases.gated_delta_rule, x | {"seed": seed})
+            for name, x in INPUTS.items()
+        } | {"seed": seed}
         source = (
             "{tokens:,} tokens of two heads of 128 in BF16; the correlated keys have similarity "
             "{similarity}, a mean g of -{decay} and beta from {beta_range[0]} to {beta_range[1]}"
@@ -62,55 +76,56 @@ def what_if(
     else:
         sets = {"your case": inputs_of("gated_delta_rule", case)}
         settings, source = {"case": shapes(sets["your case"])}, "your case"
-    true = {name: _plans.truth(inputs) for name, inputs in sets.items()}
-    eager = {name: _plans.run(inputs, {}, None)[0] for name, inputs in sets.items()}
-    casts = [{"inputs": x, "output_error": _plans.cast_error(sets[x], true[x])} for x in sets]
-
-    rows = []
-    for plan, name in steps(list(itertools.product(named, sets)), progress, "what if"):
-        result = _plans.run(sets[name], named[plan])
-        moved = compare(result[0].astype(eager[name].dtype), eager[name]).differing_share
-        errors = _plans.errors(result, true[name])
-        rows.append({"plan": plan, "inputs": name} | errors | {"differing_share": moved})
+    tally, rows, casts = Tally(), [], []
+    for index, (name, inputs) in enumerate(steps(list(sets.items()), progress, "what if"), 1):
+        true, eager = _plans.truth(inputs), _plans.run(inputs, {})
+        limits, bits = _plans.limits(tally, inputs, true, eager), eager[0].astype(inputs["q"].dtype)
+        casts.append({"inputs": name, "output_error": _plans.cast_error(inputs, true)})
+        for plan in named:
+            result = _plans.run(inputs, named[plan])
+            _plans.judge(
+                tally, plan, {"number": index, "case": name, "sequence": 0}, limits, result
+            )
+            moved = compare(result[0].astype(bits.dtype), bits).differing_share
+            errors = _plans.errors_in(tally, plan, index)
+            rows.append({"plan": plan, "inputs": name} | errors | {"differing_share": moved})
+    rows.sort(key=lambda row: list(named).index(row["plan"]))
     cast = worst(casts, "output_error")["output_error"]
+    answers = _plans.answers(tally, named, list(named.values()))
     return Study(
         "What if: the cost of a plan",
-        _finding(rows, cast, named),
+        "\n".join([*_finding(rows, answers, cast), *tally.note()]),
         f"The inputs are {source}. Errors are relative L2 norms against the oracle, the output's "
         "before its cast to the inputs' dtype. The differing share counts the outputs that, once "
-        "cast, are not HF eager's to the bit. Narrow formats round to nearest even; a tensor core "
-        "that truncates may lose more. The chunked rule rounds a narrow state once a chunk, and "
-        "the recurrent rule once a token, as a server does.",
-        settings,
-        {"errors": rows, "cast alone": casts},
-        {"Error of the output and of the final state, by plan": partial(_draw, rows, cast)},
+        "cast, are not HF eager's to the bit. Narrow formats round to nearest even; a kernel that "
+        "truncates may lose more. The chunked rule rounds a narrow state once a chunk, and the "
+        f"recurrent rule once a token, as a server does. {_safety.MEANING} So a plan can be unsafe "
+        "where its error over a whole head, which the plot shows, is under the limit.",
+        settings | {"plans": _plans.spelled(named), **_safety.SETTINGS},
+        {"errors": rows, "cast alone": casts, "verdicts": answers},
+        {"Error of the worst head, by plan. A filled mark is not safe": partial(_draw, rows, cast)},
     )
 
 
-def _finding(rows: list[Row], cast: float, named: dict[str, Plan]) -> str:
-    eager, *others = peaks(rows, "plan", "output_error")
-    peak = worst(others or [eager], "output_error")
-    cost = f"an output error of {number(peak['output_error'])} on {peak['inputs']}"
-    if peak["worst_head_output_error"] > 1.5 * peak["output_error"]:
-        cost += f" ({number(peak['worst_head_output_error'])} in its worst head)"
-    beside = f"{EAGER} has {number(eager['output_error'])}"
-    if len(others) <= 1:
-        return (
-            f"The plan {peak['plan']} has {cost}, where {beside} at worst, and casting the output "
-            f"costs {number(cast)}."
-        )
-    errors = {row["plan"]: row["output_error"] for row in others}
-    costly = {name: named[name] for name, x in errors.items() if not x < cast}
-    cheap = [name for name in errors if name not in costly]
-    mixed = [name for name in cheap if _plans.first_holding(named[name], costly)]
-    finding = (
-        f"Casting the output ({number(cast)}) costs more than {len(cheap) - len(mixed)} of the "
-        f"{len(others)} plans do, however they were combined; the worst is {peak['plan']}, with "
-        f"{cost}, where {beside} at worst."
+def _finding(rows: list[Row], answers: list[Row], cast: float) -> list[str]:
+    eager = worst(select(rows, plan=EAGER), "worst_head_output_error")["worst_head_output_error"]
+    beside = (
+        f"{EAGER}'s output error is {number(eager)} in its worst head, and the cast to the inputs' "
+        f"dtype adds {number(cast)}."
     )
+    if len(answers) <= FEW:
+        return [*map(_safety.in_words, answers), beside]
+    mixed = [row["subject"] for row in answers if row["fails_in"]]
+    unsafe = [row for row in select(answers, safe=False) if not row["fails_in"]]
+    words = [
+        f"Of {len(answers)} plans, {len(select(answers, safe=True))} are safe in every combination "
+        f"that was run, and {len(unsafe)} are not safe. {beside}"
+    ]
+    if unsafe:
+        words.append(_safety.in_words(max(unsafe, key=_safety.excess)))
     if mixed:
-        finding += f" Cheap alone, but not in every combination: {'; '.join(mixed)}."
-    return finding
+        words.append(f"Safe alone, but not in every combination: {'; '.join(mixed)}.")
+    return words
 
 
 def _draw(rows: list[Row], cast: float) -> Figure:
@@ -118,12 +133,16 @@ def _draw(rows: list[Row], cast: float) -> Figure:
     labels = [textwrap.fill(plan, 44) for plan in plans]
     lines = 1 + max(label.count("\n") for label in labels)
     figure, panels = _plot.panels(1, 2, 1.7 + len(plans) * (0.08 + 0.16 * lines), sharey=True)
-    scale = [cast, *_plot.column(rows, "output_error"), *_plot.column(rows, "state_error")]
-    for axes, name in zip(panels, ("output_error", "state_error"), strict=True):
+    names = ("worst_head_output_error", "worst_head_state_error")
+    scale = [cast, *(row[name] for row in rows for name in names)]
+    for axes, name in zip(panels, names, strict=True):
         hold = _plot.log_axis(axes, "x", _plot.ERROR, scale)
         for index, inputs in enumerate(distinct(rows, "inputs")):
-            errors = hold(_plot.column(select(rows, inputs=inputs), name))
-            axes.plot(errors, range(len(plans)), ls="", label=inputs, **_plot.style(2 * index))
+            own, look = select(rows, inputs=inputs), _plot.style(2 * index) | {"linestyle": ""}
+            errors = hold(_plot.column(own, name))
+            axes.plot(errors, range(len(plans)), label=inputs, **look)
+            unsafe = [i for i, row in enumerate(own) if row["safe"] is False]
+            axes.plot(errors[unsafe], unsafe, **look | {"fillstyle": "full"})
     output, state = panels
     output.axvline(cast, label="the cast alone", **_plot.GUIDE)
     output.set_yticks(range(len(plans)), labels)

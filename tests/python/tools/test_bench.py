@@ -1,6 +1,7 @@
 """`lastbit bench` without a GPU, on its own rows cut down to a few tokens."""
 
 import json
+import time
 from functools import partial
 
 import pytest
@@ -42,6 +43,25 @@ def test_the_cpu_rows_run_and_the_gpu_rows_are_listed(tmp_path, capsys):
     assert all(type(x["microseconds"]) is float for row in found["rows"] for x in row["results"])
     ran, _, not_run = capsys.readouterr().out.partition("Not run, for want of a GPU")
     assert all(row.name in (ran if row.device == "cpu" else not_run) for row in ROWS)
+
+
+@pytest.mark.parametrize(
+    ("spread", "busy", "shown"), [(0.1, False, True), (0.2, False, False), (0.1, True, False)]
+)
+def test_a_ratio_needs_rounds_that_agree_on_a_free_cpu(spread, busy, shown, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "in_rounds", lambda *_: [(50.0, spread)])
+    monkeypatch.setattr(timing, "cpu_is_busy", lambda: busy)
+    assert _cli.main(["bench", "--only", "cpu rope"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(f"50.0 us +-{spread:.0%}") == 2
+    assert (" 1.00" in printed, "the CPU was busy" in printed) == (shown, busy)
+
+
+def test_a_cpu_is_busy_if_threads_do_not_get_their_time(monkeypatch):
+    monkeypatch.setattr(time, "thread_time", lambda: time.perf_counter() / 2)
+    assert timing.cpu_is_busy()
+    monkeypatch.setattr(time, "thread_time", lambda: 2 * time.perf_counter())
+    assert not timing.cpu_is_busy()
 
 
 def test_the_oracles_peer_computes_the_same_thing():

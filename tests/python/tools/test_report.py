@@ -13,13 +13,14 @@ import pytest
 from lastbit import _cli, cases, studies
 from lastbit._cli.report import document, sections
 from lastbit._evidence import headline
-from lastbit.studies._cases import places
+from lastbit.studies import _headline
+from lastbit.studies._rule_cases import places
 from lastbit.studies._shared import select
 
 MARKUP = '<img src=x onerror="document.title=1"> & $\\nosuch$ 層'
 STANDARD = [
-    *("headline", "rope_rounding", "rope_angles", "gdn_length", "gdn_gaps", "gdn_map"),
-    *("gdn_stages", "gdn_gradients", "what_if", "inverse"),
+    *("headline", "rope_rounding", "rope_angles", "layer_ops", "gdn_length", "gdn_gaps", "gdn_fla"),
+    *("gdn_channel_gates", "gdn_map", "gdn_stages", "gdn_gradients", "what_if", "inverse"),
 ]
 KERNELS = """
 import lastbit as lb
@@ -29,6 +30,9 @@ def rope(q, k, cos, sin):
 
 def rule(q, k, v, g, beta, **options):
     return lb.simulate.gated_delta_rule(q, k, v, g, beta, operands="tf32", **options)
+
+def gates(a, b, A_log, dt_bias):
+    return lb.gdn_gates(a, b, A_log, dt_bias, beta_scale=2)
 
 def inverse(matrices):
     return lb.tri_inverse(matrices)
@@ -61,7 +65,8 @@ def run(tmp_path_factory):
         ("layer.9", "gated_delta_rule", cases.gated_delta_rule(tokens=1, with_state=True), ""),
         ("layer.11", "rope", cases.rope(unsqueeze_dim=2, key_heads=2), MARKUP),
         ("l", "tri_inverse", cases.tri_inverse(size=32), "matrices"),
-        ("<b>conv", "causal_conv1d", cases.causal_conv1d(), ""),
+        ("conv", "causal_conv1d", cases.causal_conv1d(), "$x^$"),
+        ("<b>tables", "rope_tables", {"config": config, "position_ids": np.arange(3)}, ""),
     ]:
         cases.save(folder / "cases" / f"{name}.safetensors", op, case, label=label)
     (folder / "cases" / "._layer.9.safetensors").write_bytes(b"\0\5\26\7")
@@ -69,7 +74,7 @@ def run(tmp_path_factory):
     words = shlex.split(
         "report --out out --config 'my config.json' --cases cases --seed 7 "
         "--kernel kernels.py:rope --kernel kernels:rule --kernel tri_inverse=kernels:inverse "
-        "--plan 'operands=bfloat16, chunk_size=32'"
+        "--kernel kernels:gates --plan 'operands=bfloat16, chunk_size=32'"
     )
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_TORCH, *words], cwd=folder, capture_output=True, text=True
@@ -99,7 +104,7 @@ def test_the_command_prints_the_headline_its_progress_and_the_findings(run, data
     assert sorted(path.name for path in out.iterdir()) == ["report.html", "report.json"]
     assert done.stdout.startswith("Every token of 2 GDN cases was run.")
     assert "\nop " in done.stdout
-    assert "[13/13] inverse" in done.stderr
+    assert "[18/18] inverse" in done.stderr
     assert "Warning" not in done.stderr
     assert data["sections"]["inverse"]["finding"] in " ".join(done.stdout.split())
 
@@ -107,8 +112,11 @@ def test_the_command_prints_the_headline_its_progress_and_the_findings(run, data
 def test_the_data_says_how_it_was_made(run, data, monkeypatch):
     assert (data["format"], data["version"], data["seed"]) == ("lastbit-report", 1, 7)
     assert data["versions"]["numpy"] == np.__version__
-    yours = ["answer", "your_gdn", "your_rope", "your_inverse", "your_plans"]
-    assert list(data["sections"]) == yours + STANDARD
+    yours = ["answer", "your_gdn", "your_rope", "your_causal_conv1d", "your_gdn_gates"]
+    assert list(data["sections"]) == [*yours, "your_inverse", "your_plans", *STANDARD]
+    _, *sections = data["sections"].values()
+    assert all(x["settings"] and x["name"] in studies.__all__ for x in sections)
+    assert data["sections"]["gdn_gaps"]["settings"]["decay"] == 0.02
     assert all(data["sections"][key]["settings"]["seed"] == 7 for key in STANDARD[1:])
     assert data["sections"]["rope_angles"]["settings"]["config"]["factor"] == 4
 
@@ -127,9 +135,9 @@ def test_a_study_on_its_own_gives_the_numbers_of_the_report(data):
 def test_it_says_what_it_left_out(data):
     left_out = " ".join(data["left_out"])
     assert "Eager's times" in left_out
-    assert all(x in left_out for x in ("<b>conv.safetensors", "._layer.9", "cut.safetensors"))
-    assert data["sections"]["answer"]["finding"].endswith("Files that were skipped: 3.")
-    assert "--kernel" not in left_out
+    assert all(x in left_out for x in ("<b>tables.safetensors", "._layer.9", "cut.safetensors"))
+    assert data["sections"]["answer"]["finding"].endswith("are listed as left out: 3.")
+    assert "Your kernel for causal_conv1d, gated_rms_norm, norm_rope, rope_positions:" in left_out
 
 
 def test_kernels_and_cases_are_placed(data):
@@ -143,6 +151,9 @@ def test_kernels_and_cases_are_placed(data):
         assert len(errors) == count
         assert 1e-5 < min(errors) <= max(errors) < 1e-2
     assert "your kernel stay inside" in data["sections"]["inverse"]["finding"]
+
+    [gates] = rows("answer", "answers", subject="Your gdn_gates kernel")
+    assert (gates["safe"], gates["part"]) == (False, "beta")
 
     names = [row["case"] for row in rows("your_gdn", "by head", plan="HF eager", head=0)]
     assert names == ["layer.9.safetensors", MARKUP]
@@ -170,7 +181,7 @@ def test_the_page_in_a_browser(run, data):
         findings = page.locator("section > h2 + .finding").all_text_contents()
         assert findings == [section["finding"] for section in data["sections"].values()]
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == page.locator("figure").count() == 17
+        assert len(widths) == page.locator("figure").count() == 26
         assert min(widths) > 500
         assert page.locator("td").get_by_text(MARKUP, exact=True).count() > 0
         assert page.locator("#left-out li").all_text_contents() == data["left_out"]
@@ -207,14 +218,60 @@ def test_cases_that_are_not_finite_are_drawn_too(tmp_path):
 
 def test_the_headline_finding_follows_its_rows():
     def finding(**changes):
-        return sections.headline([ROW, replace(ROW, op="inverse", **changes)]).finding
+        return _headline.of_rows([ROW, replace(ROW, op="inverse", **changes)]).finding
 
     assert finding(microseconds=20.0) == (
         "On this CPU, all 2,000 results have HF eager's Hopper bits, at 2 to 4 times eager's speed."
     )
     assert finding(eager_spread=0.5).endswith("Hopper bits.")
+    assert finding(busy=True).endswith("Hopper bits.")
     assert "differ from HF eager's for inverse" in finding(differing=None)
     assert "differ from HF eager's for inverse" in finding(differing=3)
+
+
+def test_the_survey_covers_the_layer_kda_and_fla(data):
+    def errors(section, column, **wanted):
+        return [
+            row[column] for row in select(data["sections"][section]["tables"]["errors"], **wanted)
+        ]
+
+    ops = {"causal_conv1d", "gdn_gates", "gated_rms_norm", "norm_rope", "rope_positions"}
+    assert set(errors("layer_ops", "op")) == ops
+    assert all(errors("layer_ops", "safe", recipe="wide"))
+    assert not any(errors("layer_ops", "safe", recipe="narrow", op="rope_positions"))
+    assert max(errors("gdn_channel_gates", "state_error", plan="HF eager")) < 1e-4
+    assert min(errors("gdn_fla", "state_error", plan="FLA, chunked")) > 1e-3
+    assert max(errors("gdn_fla", "state_error", plan="FLA, recurrent")) < 1e-4
+
+
+def test_a_report_on_cases_keeps_the_tables_of_the_first_release(data):
+    rule, rope, inverse = (data["sections"][f"your_{x}"] for x in ("gdn", "rope", "inverse"))
+    for table in ("peaks", "errors"):
+        row = rule["tables"][table][0]
+        assert {"number", "case", "plan", "output_error", "state_error"} <= row.keys()
+        assert {"case", "method", "matrix", "error"} <= inverse["tables"][table][0].keys()
+    assert [row["recipe"] for row in rope["tables"]["errors"]][::2] == [
+        "HF eager",
+        "once",
+        "your kernel",
+    ]
+    assert rule["settings"]["tokens"] == inverse["settings"]["tokens"] == 300
+
+
+def test_a_plan_that_is_safe_on_easy_cases_comes_with_a_warning(quick, capsys, monkeypatch):
+    monkeypatch.setattr("lastbit._cli.report.command._LOG_SECONDS", 0)
+    for name in "ab":
+        cases.save(
+            f"cases/{name}.safetensors", "gated_delta_rule", cases.gated_delta_rule(tokens=9)
+        )
+    cases.save("cases/part.safetensors", "rope", {"q": np.ones(2, np.float32)})
+    assert quick("--out out --cases cases --plan inverse_method=squaring --no-survey") == 0
+    data = json.loads(Path("out/report.json").read_text())
+    first, _ = data["sections"]["answer"]["finding"].split("\n")
+    assert first.startswith("The plan inverse_method=squaring is safe: its worst error is")
+    assert "On generated inputs, though, the plan inverse_method=squaring fails alone" in first
+    assert "part.safetensors': case['cos']: got NoneType" in data["left_out"][-1]
+    assert "[1/3] your_gdn: 50%\n" in capsys.readouterr().err
 
 
 def test_the_answer_names_the_layer_head_and_tokens_of_a_late_failure(quick):
@@ -296,6 +353,9 @@ def test_an_interrupted_run_leaves_the_earlier_report_whole(quick, monkeypatch, 
         ("--out out --cases .", "wanted a folder with .safetensors case files"),
         ("--out out --cases part", "part: case['cos']: got NoneType"),
         ("--out out --cases cut", "cut: case['g']: got shape [2], wanted 3 axes"),
+        ("--out out --cases junk", "--cases: got no usable case"),
+        ("--out out --cases fine --plan profile=fla-0.6-hopper", "fine: plan: got FLA's profile"),
+        ("--out out --gradients", "--gradients: got it alone"),
         ("--out out --device cpu", "--kernel: got none"),
         ("--out out --kernel kernels.py:none", "wanted one that loads"),
         ("--out out --kernel kernels.py:inverse", "wanted OP=kernels.py:inverse"),
@@ -307,6 +367,8 @@ def test_bad_options_are_refused_before_any_work(quick, capsys, line, message):
     Path("kernels.py").write_text(KERNELS)
     cases.save("part", "rope", {"q": np.ones(2, np.float32)})
     cases.save("cut", "gated_delta_rule", cases.gated_delta_rule() | {"g": np.ones(2, np.float32)})
+    cases.save("fine", "gated_delta_rule", cases.gated_delta_rule(tokens=2, key_size=16))
+    cases.save("junk/a.safetensors", "rope", {})
     assert quick(line) == _cli.USAGE_ERROR
     printed = capsys.readouterr()
     assert message in printed.err

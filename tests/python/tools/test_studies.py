@@ -11,7 +11,7 @@ import lastbit as lb
 from lastbit import cases, studies
 from lastbit._base import tabular
 from lastbit.studies._angles import rounded
-from lastbit.studies._plans import first_tokens
+from lastbit.studies._plans import STAGE_KEYS, first_tokens, together
 from lastbit.studies._shared import select
 
 SMALL = {"tokens": 130, "key_size": 16}
@@ -171,8 +171,34 @@ def test_a_plan_that_fails_in_a_combination_is_not_cleared():
     plans = {"chunk_size": 128}, {"inverse_method": "newton_schulz"}
     case = cases.gated_delta_rule(tokens=256, similarity=0.8, decay=0.001, beta_range=(0.5, 1))
     finding = studies.what_if(*plans, case=case, together=True).finding
-    assert "more than 0 of the 3 plans" in finding
-    assert finding.endswith("combination: chunk_size=128; inverse_method=newton_schulz.")
+    both = "chunk_size=128, inverse_method=newton_schulz"
+    assert finding.startswith(f"The plan {both} is not safe")
+    assert finding.count(f"is safe alone, but not within the plan {both}.") == 2
+
+
+def test_plans_are_combined_wherever_they_do_not_clash():
+    core = {"operands": "tf32", "product": "tensor_core"}
+    narrow, small, wide = {"accumulate": "float16"}, {"chunk_size": 32}, {"chunk_size": 128}
+    method = {"inverse_method": "doubling"}
+    tried = together((core, narrow, small, wide, method))
+    assert core | wide | method in tried
+    assert narrow | small | method in tried
+    assert not any(plan.items() >= (core | narrow).items() for plan in tried)
+    assert together(({"state": "float32"},)) == ({"state": "float32"},)
+
+
+@pytest.mark.parametrize("channel_gates", [False, True])
+@pytest.mark.parametrize(
+    "plan",
+    [
+        *({stage: "bfloat16"} for stage in STAGE_KEYS),
+        {"rule": "recurrent", "state": "bfloat16"},
+    ],
+)
+def test_each_key_of_a_plan_costs_a_rounding(plan, channel_gates):
+    case = cases.gated_delta_rule(**SMALL, channel_gates=channel_gates)
+    _, row = studies.what_if(plan, case=case).tables["errors"]
+    assert 3e-4 < row["output_error"] < 3e-2
 
 
 def test_a_narrow_state_is_also_rounded_as_a_server_rounds_it():
@@ -180,12 +206,17 @@ def test_a_narrow_state_is_also_rounded_as_a_server_rounds_it():
     study = studies.gdn_cases([case], {"state": "bfloat16"})
     server = one(study, "answers", subject="rule=recurrent, state=bfloat16")
     assert not server["safe"]
+    wider = {"state": "bfloat16", "chunk_size": 256}
+    assert "is safe alone, but not with its state rounded at every token" in (
+        studies.gdn_cases([case], wider).finding
+    )
     assert server["error"] > 2 * one(study, "answers", subject="state=bfloat16")["error"]
 
 
 def test_gradients_are_as_accurate_as_their_dtype_allows():
     study = studies.gdn_gradients(cases.gated_delta_rule(**SMALL))
-    errors = {row["gradient"]: row["error"] for row in study.tables["errors"]}
+    rows = select(study.tables["errors"], plan="HF eager")
+    errors = {row["gradient"]: row["error"] for row in rows}
     assert errors.pop("g") < 1e-5  # g is FP32, and the others BF16
     assert errors == pytest.approx(dict.fromkeys(("q", "k", "v", "beta"), 1.7e-3), rel=0.2)
 
@@ -226,7 +257,7 @@ def test_nothing_is_called_safe_where_nothing_was_judged():
     case["v"][:] = math.nan
     study = studies.gdn_cases([case], {"operands": "tf32"})
     assert one(study, "answers")["safe"] is None
-    assert "2 stretches were not judged" in study.finding
+    assert study.finding.endswith("is not finite there: 4.")
 
 
 def test_a_rope_kernel_is_judged_head_by_head():
@@ -236,9 +267,108 @@ def test_a_rope_kernel_is_judged_head_by_head():
         return q_out, k_out
 
     case = cases.rope(tokens=70, unsqueeze_dim=2)
-    assert one(studies.rope_cases([case], kernel=fused_rope), "answers")["safe"]
-    row = one(studies.rope_cases([case], kernel=kernel), "answers")
+    assert one(studies.layer_cases("rope", [case], kernel=fused_rope), "answers")["safe"]
+    row = one(studies.layer_cases("rope", [case], kernel=kernel), "answers")
     assert (row["safe"], row["part"], row["head"], row["first_token"]) == (False, "k", 1, 64)
+
+
+LAYER_OPS = {  # the axes of tokens and of heads, and the head or channel that a test spoils
+    "causal_conv1d": ({"channels": 200}, 2, 1, 130),
+    "gdn_gates": ({}, 1, 2, 1),
+    "gated_rms_norm": ({}, 1, 2, 1),
+    "norm_rope": ({}, 2, 1, 1),
+    "rope_positions": ({"largest_position": 500}, 2, 1, 1),
+}
+
+
+@pytest.mark.parametrize("op", LAYER_OPS)
+def test_a_kernel_of_the_layer_is_judged_by_head_and_stretch(op):
+    sizes, token_axis, head_axis, head = LAYER_OPS[op]
+    case = getattr(cases, op)(tokens=70, **sizes)
+
+    def spoiled(*arguments):
+        results = getattr(lb, op)(*arguments)
+        first = results[0] if isinstance(results, tuple) else results
+        first.movedim((token_axis, head_axis), (0, 1))[64:, head] *= 2
+        return results
+
+    sound = studies.layer_cases(op, [case], kernel=getattr(lb, op))
+    assert one(sound, "answers")["safe"]
+    assert sound.finding.endswith("differs from HF eager in no bit.")
+    study = studies.layer_cases(op, [case], kernel=spoiled)
+    rows = select(study.tables["by head"], recipe="your kernel")
+    [row] = [row for row in rows if row["error"] > row["limit"]]
+    assert (row["head"], row["first_token"]) == (1, 64)
+    assert f"Your {op} kernel is not safe" in study.finding
+
+
+def test_a_case_of_the_layer_brings_its_models_options():
+    case = cases.norm_rope(tokens=5, unsqueeze_dim=2)
+    case = cases.Case("norm_rope", "", case, {"recipe": {"one_plus_weight": False}})
+
+    def verdict(**options):
+        kernel = functools.partial(lb.norm_rope, **options)
+        return one(studies.layer_cases("norm_rope", [case], kernel=kernel), "answers")["safe"]
+
+    assert (verdict(one_plus_weight=False), verdict()) == (True, False)
+
+
+def test_the_layers_recipes_are_those_of_plain_numpy():
+    case = cases.gdn_gates(tokens=64, parameter_dtype="float32")
+    study = studies.layer_cases("gdn_gates", [case])
+    a, rate, bias = (case[name].astype(np.float64) for name in ("a", "A_log", "dt_bias"))
+
+    def g(keep):
+        return keep(-np.exp(keep(rate)) * np.logaddexp(0, a + keep(bias)))
+
+    expected = distance(g(lambda x: rounded(x, 8)), g(lambda x: x))
+    row = one(study, "errors", recipe="narrow", part="g")
+    assert row["error"] == pytest.approx(expected, rel=0.01)
+    assert one(study, "errors", recipe="wide", part="g")["differing_share"] == 0
+
+
+def test_a_fault_in_a_kernels_gradients_is_placed():
+    def kernel(q, k, v, g, beta, **options):
+        if beta.requires_grad:
+            beta.register_hook(lambda grad: grad.index_fill(2, beta.new_ones(1).long(), 0))
+        return lb.chunk_gated_delta_rule(q, k, v, g, beta, **options)
+
+    case = cases.gated_delta_rule(tokens=70, key_size=64, key_heads=1)
+    assert one(studies.gdn_cases([case], kernel=kernel), "answers")["safe"]
+    plans = {"operands": "tf32"}, {"state": "tf32"}
+    study = studies.gdn_cases([case], *plans, kernel=kernel, gradients=True)
+    row = one(study, "answers", subject="Your GDN kernel")
+    assert (row["safe"], row["part"], row["head"], row["error"]) == (
+        False,
+        "gradient of beta",
+        1,
+        1,
+    )
+    assert one(study, "answers", subject="operands=tf32")["safe"]
+    assert "Judged without gradients, for want of a model: state=tf32;" in study.finding
+
+
+def test_an_inverse_kernel_is_judged_beyond_the_sample():
+    def kernel(l):
+        x = lb.tri_inverse(l)
+        x[abs(l).sum((1, 2)) == 0] *= 2  # the matrix of least norm
+        return x
+
+    case = cases.gated_delta_rule(tokens=64 * 17, key_size=16)
+    case["beta"][:, 128:192, 1] = 0
+    study = studies.inverse_cases([case], kernel=kernel)
+    row = one(study, "answers")
+    assert (row["safe"], row["head"], row["first_token"]) == (False, 1, 128)
+    assert "Those peaks are of a sample" in study.finding
+
+
+def test_a_fault_in_one_faint_head_is_not_hidden_by_the_others():
+    case = cases.gated_delta_rule(**SMALL, dtype="float32")
+    case["v"][:, :, 1] *= 1e-6
+    dump = {"u": lb.simulate.gated_delta_rule_stages(**case)["u"]}
+    dump["u"][:, 1] *= 1.01
+    row = one(studies.gdn_stages(case=case, dump=dump), "errors", plan="your kernel")
+    assert (row["enters_at"], row["head"], row["u"] < 1e-6) == ("u", 1, True)
 
 
 def test_what_if_costs_the_plan_that_it_is_given(tmp_path):
@@ -270,6 +400,7 @@ def test_squaring_fails_on_correlated_keys_while_substitution_holds():
     assert squaring["error_on_random_keys"] < 1e-6 < 1 < squaring["worst_error"]
     assert "repeated squaring breaks the textbook bound" in study.finding
     assert "; forward substitution" in study.finding
+    assert "But Newton-Schulz breaks it at n = 128, and in TF32, FP16 and BF16." in study.finding
 
 
 def test_substitution_is_inside_its_bound_unless_it_overflows():
@@ -313,6 +444,8 @@ GDN = cases.gated_delta_rule(tokens=2, key_size=16)
         (lambda: studies.gdn_stages(case=GDN, dump={"L": GDN["q"]}), "got the stage 'L'"),
         (lambda: studies.gdn_stages(case=GDN, dump={"l": GDN["q"]}), r"wanted \[1, 2, 64, 64\]"),
         (lambda: studies.gdn_cases("captured"), "cases: got .captured., wanted a list"),
+        (lambda: studies.layer_cases("softmax", [GDN]), "op: got 'softmax', wanted one of rope"),
+        (lambda: studies.layer_cases("gdn_gates", [GDN]), r"case 1: case\['a'\]: got NoneType"),
         (lambda: studies.inverse(size=257), "size: got 257"),
         (lambda: studies.rope_angles(seed=-1), "seed: got -1"),
     ],

@@ -50,17 +50,18 @@ def _ratio(time: float | None, ours: float | None, *spreads: float) -> str:
 
 def _cells(result: Result, ours: Result, reference: str) -> dict[str, str]:
     time, graph, shares = result.microseconds, result.graph_microseconds, result.differing_shares
+    base = None if result.busy or ours.busy else ours.microseconds
     return {
         "": result.contender,
         "time": duration(time, result.spread) if time else "",
-        "time / lastbit's": _ratio(time, ours.microseconds, result.spread, ours.spread),
+        "time / lastbit's": _ratio(time, base, result.spread, ours.spread),
         "graph replay": duration(graph, result.graph_spread) if graph else "",
         "replay / lastbit's": _ratio(
             graph, ours.graph_microseconds, result.graph_spread, ours.graph_spread
         ),
         "peak memory": "" if result.peak_bytes is None else f"{result.peak_bytes / 2**20:.0f} MiB",
         f"bits off {reference}": ", ".join(f"{100 * share:.3g}%" for share in shares or ()),
-        "note": "" if result.status == "ok" else result.status,
+        "note": "the CPU was busy" * result.busy if result.status == "ok" else result.status,
     }
 
 

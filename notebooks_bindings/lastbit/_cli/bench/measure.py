@@ -24,11 +24,15 @@ class Result:
     """For each result, the share of its elements whose bits are not the reference's."""
     spread: float = 0.0
     graph_spread: float = 0.0
+    busy: bool = False
+    """Whether other work shared the CPU on which it was timed."""
 
 
 def _time(workload: Benchmark, call: timing.Call, result: Result) -> None:
     if workload.device == "cpu":
+        busy = timing.cpu_is_busy()
         [(result.microseconds, result.spread)] = timing.in_rounds(timing.on_cpu, call)
+        result.busy = busy or timing.cpu_is_busy()
         return
     timer = timing.per_call if workload.host_bound else timing.on_gpu
     [(result.microseconds, result.spread)] = timing.in_rounds(timer, call)

@@ -5,13 +5,17 @@ import argparse
 import shlex
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from lastbit._base.files import make_folder
+from lastbit._base.progress import Progress
 from lastbit._cli import case_flag
 from lastbit._evidence import headline
 
 _STUDY_OPTIONS = ("config", "layer_type", "cases", "case", "kernel", "device", "plan", "seed")
+_STUDY_SWITCHES = ("gradients", "no_survey")
+_LOG_SECONDS = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plan",
         action="append",
         metavar="KEY=VALUE,...",
-        help="a GDN plan to cost, such as operands=bfloat16,chunk_size=32; it may be repeated",
+        help="a GDN plan to judge, such as operands=bfloat16,chunk_size=32; it may be repeated",
     )
+    add("--gradients", action="store_true", help="also judge GDN's gradients, which takes longer")
     add("--seed", type=int, metavar="N", help="that of the generated inputs (default: 0)")
     add("--no-survey", action="store_true", help="study only your cases, plans and kernels")
 
@@ -44,7 +49,8 @@ def _command_line(arguments: argparse.Namespace) -> str:
         given = getattr(arguments, name)
         values = given if isinstance(given, list) else [given]
         words += [f"--{name.replace('_', '-')}={value}" for value in values if value is not None]
-    return shlex.join([*words, "--no-survey"] if arguments.no_survey else words)
+    words += [f"--{x.replace('_', '-')}" for x in _STUDY_SWITCHES if getattr(arguments, x)]
+    return shlex.join(words)
 
 
 def _prepare(directory: Path, names: tuple[str, ...]) -> None:
@@ -62,9 +68,23 @@ def _show(finding: str) -> None:
     print(flush=True)
 
 
+def _announce(label: str) -> Progress:
+    """A terminal gets a bar, and a log gets a line now and then."""
+    print(label, file=sys.stderr, flush=True)
+    last = time.monotonic()
+
+    def log(done: float) -> None:
+        nonlocal last
+        if done < 1 and time.monotonic() - last >= _LOG_SECONDS:
+            print(f"{label}: {done:.0%}", file=sys.stderr, flush=True)
+            last = time.monotonic()
+
+    return sys.stderr.isatty() or log
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.out is None:
-        for name in (*_STUDY_OPTIONS, "no_survey"):
+        for name in (*_STUDY_OPTIONS, *_STUDY_SWITCHES):
             if (given := getattr(arguments, name)) not in (None, []) and given is not False:
                 raise ValueError(
                     f"--out: got none, wanted a folder beside --{name.replace('_', '-')}"
@@ -72,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(headline.format_table(headline.measure()))
         return 0
 
-    from lastbit.studies import Study
+    from lastbit.studies import Study, _headline
 
     from . import document, request, sections  # they bring in matplotlib
 
@@ -85,17 +105,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     def run_all(pending: dict[str, sections.Section]) -> None:
         for key, study in pending.items():
-            print(f"[{numbers[key]}/{len(numbers)}] {key}", file=sys.stderr, flush=True)
-            found[key] = study(found)
+            found[key] = study(_announce(f"[{numbers[key]}/{len(numbers)}] {key}"))
             _show(found[key].finding)
 
     run_all(yours)
-    found = sections.answer(found, asked) | found
     rows = headline.measure() if survey else []
     if rows:
         print(headline.format_table(rows), end="\n\n", flush=True)
-        found["headline"] = sections.headline(rows)
+        found["headline"] = _headline.of_rows(rows)
     run_all(survey)
+    found = sections.finished(found, asked)
     left_out = sections.left_out(asked, rows)
     report = document.Report(_command_line(arguments), asked.seed, found, left_out)
     document.write(report, arguments.out)

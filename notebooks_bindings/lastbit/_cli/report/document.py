@@ -23,12 +23,17 @@ h2 { margin-top: 3rem; border-bottom: 1px solid #ccc }
 a { color: #0072b2 }
 li { margin: .3rem 0 }
 figure { margin: 1.5rem 0; text-align: center }
+figure > div { overflow-x: auto }
+figure img { min-width: 44rem }
+.finding b { font-weight: 600 }
+#answer .finding { background: #f4f4f4; border-left: 4px solid #0072b2; padding: .4rem 1rem }
 figcaption, .method, summary { color: #555; font-size: .9rem }
 summary { cursor: pointer; margin: .4rem 0 }
 table { border-collapse: collapse; font-size: .85rem; font-variant-numeric: tabular-nums;
         overflow-wrap: normal }
 td { white-space: nowrap }
 th, td { padding: .15rem .6rem; border-bottom: 1px solid #e6e6e6 }
+@media (max-width: 46rem) { figcaption::after { content: " (scroll sideways)" } }
 pre { white-space: pre-wrap; background: #f4f4f4; padding: .6rem }
 """
 
@@ -47,22 +52,25 @@ class Report:
     versions: dict[str, str] = field(default_factory=_versions)
 
 
-def as_html(report: Report) -> str:
-    def summary(study: Study) -> str:
-        """What the answer above has said already is left out."""
-        said = report.sections["answer"].finding if "answer" in report.sections else ""
-        return " ".join(line for line in study.finding.split("\n") if line not in said)
+def _link(key: str, study: Study) -> str:
+    return f'<a href="#{key}">{escape(study.title)}</a>'
 
-    contents = "\n".join(
-        f'<li><a href="#{key}">{escape(study.title)}</a>. {escape(summary(study))}</li>'
-        for key, study in report.sections.items()
-        if key != "answer"
-    )
-    sections = [
-        f'<section id="{key}">\n{study._repr_html_()}\n</section>'
+
+def as_html(report: Report) -> str:
+    """The answer, the sections on the user's own things, and then the survey."""
+    pages = {
+        key: f'<section id="{key}">\n{study._repr_html_()}\n</section>\n'
         for key, study in steps(list(report.sections.items()), True, "plots")
-    ]
-    opening = sections.pop(0) if "answer" in report.sections else ""
+    }
+    yours = {key: x for key, x in report.sections.items() if key.startswith(("answer", "your_"))}
+    survey = {key: x for key, x in report.sections.items() if key not in yours}
+    links = [_link(*section) for section in yours.items()]
+    links += ['<a href="#survey">The general survey</a>'] * bool(survey)
+    links.append('<a href="#gaps">Left out</a>')
+    findings = "\n".join(
+        f"<li>{_link(key, study)}. {escape(study.finding)}</li>" for key, study in survey.items()
+    )
+    opening = f'<nav id="survey"><h2>The general survey</h2><ol>{findings}</ol></nav>'
     left_out = "".join(f"<li>{escape(part)}</li>" for part in report.left_out)
     used = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     return f"""<!DOCTYPE html>
@@ -75,12 +83,11 @@ def as_html(report: Report) -> str:
 </head>
 <body>
 <h1>lastbit report</h1>
-<p class="method">Errors are against the oracle; inf stands for an overflow or a NaN.</p>
-{opening}
-<nav><h2>Findings</h2><ol>{contents}</ol></nav>
-<p>Left out:{"" if left_out else " nothing."}</p>
-<ul id="left-out">{left_out}</ul>
-{chr(10).join(sections)}
+<p class="method">Errors are against the oracle, and inf stands for an overflow or a NaN.</p>
+<nav class="method">{" &middot; ".join(links)}</nav>
+{"".join(pages[key] for key in yours)}{opening if survey else ""}
+{"".join(pages[key] for key in survey)}<h2 id="gaps">Left out</h2>
+<ul id="left-out">{left_out}</ul>{"" if left_out else "<p>Nothing.</p>"}
 <footer>
 <h2>To run it again</h2>
 <pre>{escape(report.command)}</pre>

@@ -8,16 +8,18 @@ from pathlib import Path
 
 from lastbit import cases
 from lastbit._cli import case_flag, check
+from lastbit._evidence.diff import RESULTS
 from lastbit._ops.tables.call import rope_frequencies
 from lastbit.checker import _check
 from lastbit.checker._kernel import ThisProcess
 from lastbit.checker._loading import load
-from lastbit.studies import _kernel, _plans
-from lastbit.studies._cases import naming, try_out
+from lastbit.studies import _inverse_cases, _kernel, _layer, _plans, _rule_cases
+from lastbit.studies._cases import naming
 from lastbit.studies._plans import Plan
-from lastbit.studies._shared import inputs_of
+from lastbit.studies._shared import Inputs, inputs_of
 
-OPS = ("rope", "gated_delta_rule", "tri_inverse")
+RULE, INVERSE = "gated_delta_rule", "tri_inverse"
+OPS = (RULE, *_layer.TITLES, INVERSE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Request:
     config: Path | None
     layer_type: str | None
     plans: list[Plan]
+    gradients: bool
     kernels: dict[str, Callable[..., object]]
     cases: dict[str, list[Path]]
     """By the op that they serve: a GDN case also holds matrices to invert."""
@@ -50,31 +53,74 @@ def read(arguments: argparse.Namespace) -> Request:
             raise ValueError(f"--kernel: got two for {op}, wanted one for each op")
         kernels[op] = kernel
 
-    by_op: dict[str, list[Path]] = {op: [] for op in OPS}
+    asked = Request(
+        arguments.seed,
+        arguments.config,
+        arguments.layer_type,
+        plans,
+        arguments.gradients,
+        kernels,
+        {op: [] for op in OPS},
+        {},
+    )
+    _sort_files(arguments, asked)
+    for op, kernel in kernels.items():
+        if not asked.cases[op]:  # generated ones will stand in
+            _kernel.require_usual(op, kernel)
+    if arguments.no_survey and not (plans or kernels or any(asked.cases.values())):
+        raise ValueError("--no-survey: got it alone, wanted --cases, a --plan or a --kernel")
+    if asked.gradients and not (plans or RULE in kernels or asked.cases[RULE]):
+        raise ValueError("--gradients: got it alone, wanted a GDN case, plan or kernel beside it")
+    return asked
+
+
+def _try_out(op: str, inputs: Inputs, asked: Request | None = None) -> None:
+    """Raises at once what the case's study would raise, with what was `asked` or with nothing."""
+    kernel = asked.kernels.get(op) if asked else None
+    if op == RULE:
+        _rule_cases.try_out(
+            inputs, asked.plans if asked else [], kernel, bool(asked and asked.gradients)
+        )
+    elif op == INVERSE:
+        _inverse_cases.try_out(inputs, kernel)
+    else:
+        _layer.try_out(op, inputs, kernel)
+
+
+def _sort_files(arguments: argparse.Namespace, asked: Request) -> None:
+    """Enters each file under its op, or as skipped. A bad file that was named itself is an error,
+    and so is a good case on which a plan or a kernel cannot run."""
     files, named = case_flag.files_in(arguments), [*(arguments.cases or ()), *arguments.case]
-    strays = {x for path in named if path.is_dir() for x in path.iterdir()} - {*files}
-    skipped = dict.fromkeys(sorted(strays), "it is not named as a case file")
+    for path in sorted(
+        {x for folder in named if folder.is_dir() for x in folder.iterdir()} - {*files}
+    ):
+        if not (path.is_dir() and (path.name == RESULTS or path in named)):
+            asked.skipped[path] = "it is a folder" if path.is_dir() else "it is not named as a case"
     for path in files:
         try:
             case = cases.load(path)
+            if case.op not in OPS or case.notes.get("recipe", {}) is None:
+                reason = (
+                    "no recipe matches its model" if case.op in OPS else "no study covers its op"
+                )
+                asked.skipped[path] = reason
+                continue
+            with naming(path):
+                _try_out(case.op, inputs := inputs_of(case.op, case))
         except (ValueError, OSError) as error:
             if path in named:
                 raise
-            skipped[path] = str(error).removeprefix(f"{path}: ")
+            asked.skipped[path] = str(error).removeprefix(f"{path}: ")
             continue
-        if case.op not in OPS or case.notes.get("recipe", {}) is None:
-            skipped[path] = "no study covers its op or its way of rotating"
-            continue
-        with naming(path):
-            try_out(case.op, inputs_of(case.op, case), kernels.get(case.op))
-        by_op[case.op].append(path)
-        if case.op == "gated_delta_rule" and case.inputs["g"].ndim == 3:  # else it has no stages
-            by_op["tri_inverse"].append(path)
-    if arguments.no_survey and not (plans or kernels or any(by_op.values())):
-        raise ValueError("--no-survey: got it alone, wanted a usable case, a --plan or a --kernel")
-    return Request(
-        arguments.seed, arguments.config, arguments.layer_type, plans, kernels, by_op, skipped
-    )
+        if case.op == RULE or case.op in asked.kernels:
+            with naming(path):
+                _try_out(case.op, inputs, asked)
+        asked.cases[case.op].append(path)
+        if case.op == RULE and inputs["g"].ndim == 3:  # else it has no stages
+            asked.cases[INVERSE].append(path)
+    if files and not any(asked.cases.values()):
+        first = f"{files[0]}: {asked.skipped[files[0]]}"
+        raise ValueError(f"--cases: got no usable case, wanted one at least ({first})")
 
 
 def _plan(text: str) -> Plan:
@@ -86,8 +132,7 @@ def _plan(text: str) -> Plan:
         if key == "chunk_size" and not value.isdecimal():
             raise ValueError(f"chunk_size: got {value!r}, wanted a whole number")
         plan[key] = int(value) if key == "chunk_size" else value
-    _plans.named((plan,))
-    _plans.run(cases.gated_delta_rule(tokens=1), plan)
+    _plans.check(plan)
     return plan
 
 
@@ -101,6 +146,10 @@ def _kernel_in(text: str, device: str | None) -> tuple[str, Callable[..., object
     if device is not None:
         options = {**description.declaration, "device": device}
         kernel = _check.declare(op, **options)(functools.partial(kernel))
-    keywords = {"count": 1} if op == "tri_inverse" else _kernel.fitting(op, kernel)
-    _kernel.results(op, kernel, getattr(cases, op)(**keywords))
+    if op == INVERSE:
+        _kernel.results(op, kernel, cases.tri_inverse(count=1))
+    elif op in ("rope", RULE):
+        _kernel.results(op, kernel, getattr(cases, op)(**_kernel.fitting(op, kernel)))
+    else:
+        _kernel.results(op, kernel, _kernel.usual_case(op, kernel, 0))
     return op, kernel
