@@ -118,7 +118,7 @@ def _draw(rows: list[Row]) -> Figure:
     figure, [axes] = _plot.panels(1, 1, 4.2)
     _plot.lines(axes, rows, "positions", "error_in_radians", "arithmetic")
     axes.axhline(math.pi, label="\N{GREEK SMALL LETTER PI}: half a turn", **_plot.GUIDE)
-    axes.axhline(NOTICEABLE, label=f"{NOTICEABLE} rad", **_plot.GUIDE | {"linestyle": ":"})
+    axes.axhline(NOTICEABLE, label=f"{NOTICEABLE} rad", color=_plot.GUIDE["color"], linestyle=":")
     axes.set(yscale="log", ylabel="worst angle error (radians)")
     _plot.doubling_axis(axes, "sequence length (positions)", distinct(rows, "positions")[1::2])
     axes.grid(color=_plot.GRID)

@@ -48,8 +48,8 @@ _RECIPES = (
 # For the survey: the op, its generator's keywords, and its own.
 _SAMPLES: dict[str, tuple[str, Inputs, Inputs]] = {
     "convolution": ("causal_conv1d", {"channels": 512}, {}),
-    "gates": ("gdn_gates", {"heads": 16, "parameter_dtype": "float32"}, {}),
-    "KDA's gates": (
+    "the gate g": ("gdn_gates", {"heads": 16, "parameter_dtype": "float32"}, {}),
+    "KDA's gate g": (
         "gdn_gates",
         {"channels": 32, "parameter_dtype": "float32"},
         {"softplus": "log"},
@@ -199,18 +199,18 @@ def layer_cases(
 def layer_ops(*, seed: int = 0, progress: Progress = True) -> Study:
     """How accurate HF eager's convolution, gates, norms and RoPE from positions are, and what a
     fused kernel or 16-bit parameters would change."""
-    rows, settings = [], {"seed": seed, **_safety.SETTINGS}
+    rows = []
+    settings: Row = {"seed": seed, **_safety.SETTINGS}
     samples = steps(list(_SAMPLES.items()), progress, "the layer's ops")
     for name, (op, keywords, options) in samples:
         tally, keywords = Tally(), keywords | {"tokens": _TOKENS, "seed": seed}
         inputs = SPECS[op].generate(**keywords) | options
         for row in list(_measure(tally, {"number": 1, "case": name}, op, inputs, None)):
-            if row["part"] != "k":  # it is made as q is
+            if row["part"] == next(iter(RESULTS[op])):  # no recipe changes beta, and k is like q
                 del row["number"], row["case"]
                 safe = _safety.answer(name, tally.heads(row["recipe"]))["safe"]
-                result = f"{name}: {row['part']}" if op == "gdn_gates" else name
-                rows.append({"result": result, "op": op} | row | {"safe": safe})
-        settings |= {name: with_defaults(SPECS[op].generate, keywords) | options}  # type: ignore[dict-item]
+                rows.append({"result": name, "op": op} | row | {"safe": safe})
+        settings[name] = with_defaults(SPECS[op].generate, keywords) | options
     return Study(
         "The layer's other ops",
         _finding(rows),
@@ -226,15 +226,18 @@ def layer_ops(*, seed: int = 0, progress: Progress = True) -> Study:
 def _finding(rows: list[Row]) -> str:
     own = worst(select(rows, recipe=EAGER), "worst_head_error")
     fused = worst(select(rows, recipe="wide"), "differing_share")
-    unsafe = [
-        f"{row['recipe']} for {row['result']} ({number(row['worst_head_error'])})"
-        for row in select(rows, safe=False)
-    ]
-    return (
+    words = [
         f"HF eager's error is at most {number(own['worst_head_error'])} ({own['result']}). A "
         f"kernel that works in FP32 and casts once differs from it in up to "
-        f"{percent(fused['differing_share'])} of the elements ({fused['result']}). "
-    ) + (f"Not safe: the recipe {listed(unsafe)}." if unsafe else "Every recipe is safe.")
+        f"{percent(fused['differing_share'])} of the elements ({fused['result']})."
+    ]
+    for recipe in distinct(unsafe := select(rows, safe=False), "recipe"):
+        errors = listed(
+            f"{number(row['worst_head_error'])} ({row['result']})"
+            for row in select(unsafe, recipe=recipe)
+        )
+        words.append(f"The recipe {recipe} ({RECIPES[recipe]}) is not safe: it errs by {errors}.")
+    return " ".join(words)
 
 
 def _draw(rows: list[Row]) -> Figure:
@@ -243,7 +246,7 @@ def _draw(rows: list[Row]) -> Figure:
     scale = _plot.column(rows, "worst_head_error")
     hold = _plot.log_axis(errors, "x", f"{_plot.ERROR} of the worst head", scale)
     for index, recipe in enumerate(distinct(rows, "recipe")):
-        own, look = select(rows, recipe=recipe), _plot.style(index) | {"linestyle": ""}
+        own, look = select(rows, recipe=recipe), _plot.marks(index)
         y = [results.index(row["result"]) for row in own]
         errors.plot(hold(_plot.column(own, "worst_head_error")), y, label=recipe, **look)
         if recipe != EAGER:

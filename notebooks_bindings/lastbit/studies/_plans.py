@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from lastbit import _core, cases, oracle, simulate
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Fields
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._base.tabular import Row
 from lastbit._ops.gdn.call import (
@@ -22,7 +23,7 @@ from ._kernel import Kernel, results
 from ._safety import STATE, Limits, Tally
 from ._shared import PRECISIONS, Inputs, error
 
-Plan: TypeAlias = Mapping[str, Any]
+Plan: TypeAlias = Fields
 Result: TypeAlias = tuple[Array, ...]
 
 EAGER = "HF eager"
@@ -95,24 +96,22 @@ def together(plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
     return tuple(found)
 
 
-def _extends(other: Plan, plan: Plan) -> bool:
-    """Whether `other` is the plan with more choices made, or the plan as a server runs it."""
-    return other != plan and (plan.items() < other.items() or other == _as_served(plan))
+def _explained(plan: Plan, failing: Mapping[str, Plan]) -> bool:
+    """Whether a part of the plan fails alone."""
+    return any(x.items() < plan.items() for x in failing.values())
 
 
 def failure_of(plan: Plan, failing: Mapping[str, Plan]) -> str | None:
-    """Words for a failing plan that extends this one, best one that no other failure explains."""
-
-    def explained(name: str) -> bool:
-        return any(_extends(failing[name], x) for x in failing.values())
-
-    wider = [name for name, x in failing.items() if _extends(x, plan)]
+    """Words for the way in which a plan that is safe alone fails, if it does."""
+    if _as_served(plan) in failing.values():
+        return "with its state rounded at every token, as a server rounds it"
+    wider = {
+        name: _explained(x, failing) for name, x in failing.items() if plan.items() < x.items()
+    }
     if not wider:
         return None
-    name = min(wider, key=explained)
-    if failing[name] == _as_served(plan):
-        return "with its state rounded at every token, as a server rounds it"
-    return f"within the plan {name}" + ", of which another part fails alone" * explained(name)
+    name = min(wider, key=wider.__getitem__)
+    return f"within the plan {name}" + ", of which another part fails alone" * wider[name]
 
 
 def answers(tally: Tally, plans: Mapping[str, Plan], asked: Sequence[Plan]) -> list[Row]:
@@ -122,9 +121,7 @@ def answers(tally: Tally, plans: Mapping[str, Plan], asked: Sequence[Plan]) -> l
     failing = {name: plans[name] for name, row in found.items() if row["safe"] is False}
     rows = []
     for name, row in found.items():
-        explained = any(x.items() < plans[name].items() for x in failing.values())
-        served = any(plans[name] == _as_served(x) for x in asked)
-        if plans[name] in asked or (name in failing and (served or not explained)):
+        if plans[name] in asked or (name in failing and not _explained(plans[name], failing)):
             fails_in = failure_of(plans[name], failing) if row["safe"] else None
             rows.append(row | {"safe": row["safe"] and not fails_in, "fails_in": fails_in})
     return sorted(rows, key=lambda row: (row["safe"] is True, bool(row["fails_in"])))

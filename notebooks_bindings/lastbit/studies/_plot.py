@@ -1,7 +1,6 @@
 """The drawing that the studies share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,6 +11,7 @@ from matplotlib.ticker import NullLocator
 from numpy.typing import ArrayLike
 
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.tabular import Row
 
 from ._shared import KERNEL, distinct, select
@@ -19,23 +19,28 @@ from ._shared import KERNEL, distinct, select
 # Okabe and Ito's colours, which colour-blind readers can tell apart; the markers differ too.
 COLOURS = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = (("o", 9), ("s", 4.5), ("^", 7), ("D", 4.5), ("v", 7), ("+", 9))  # none hides another
-GUIDE: dict[str, Any] = {"color": "#555555", "linestyle": "--", "linewidth": 1}
+GUIDE: Keywords = {"color": "#555555", "linestyle": "--", "linewidth": 1}
 GRID = "#e6e6e6"
 ERROR = "relative L2 error"
-AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+AS_TYPED: Keywords = {"parse_math": False, "usetex": False}
 """For a text that holds a user's words."""
 
 
-def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
+def panels(rows: int, columns: int, height: float, **options: Foreign) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(11, height), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)
 
 
-def style(index: int, name: str = "") -> dict[str, Any]:
+def style(index: int, name: str = "") -> Keywords:
     if name == KERNEL:
         return {"color": "black", "marker": "*", "markersize": 9, "zorder": 3}
     marker, size = MARKERS[index]
     return {"color": COLOURS[index], "marker": marker, "markersize": size, "fillstyle": "none"}
+
+
+def marks(index: int, *, filled: bool = False) -> Keywords:
+    """A `style` with no line."""
+    return style(index) | {"linestyle": "", "fillstyle": "full" if filled else "none"}
 
 
 def log_axis(
@@ -55,7 +60,7 @@ def log_axis(
     return lambda x: np.where(np.equal(x, 0), np.nan, np.fmin(x, top))
 
 
-def column(rows: Iterable[Row], name: str) -> list[Any]:
+def column(rows: Iterable[Row], name: str) -> list[Foreign]:
     return [row[name] for row in rows]
 
 
@@ -66,7 +71,7 @@ def lines(
     y: str,
     by: str,
     hold: Callable[[ArrayLike], Array] = np.asarray,
-    **options: Any,
+    **options: Foreign,
 ) -> None:
     """A line for each value in the column `by`."""
     for index, name in enumerate(distinct(rows, by)):
@@ -120,6 +125,6 @@ def heatmap(
     for y, x in np.argwhere(~np.isnan(cells)):
         if text:
             ink = "black" if norm(shown[y, x]) > 0.55 else "white"
-            place: dict[str, Any] = {"ha": "center", "va": "center", "in_layout": False}
+            place: Keywords = {"ha": "center", "va": "center", "in_layout": False}
             axes.text(x, y, text(cells[y, x]), color=ink, fontsize=8, **place)
     return image

@@ -3,18 +3,19 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from lastbit._base.arrays import Array, is_tensor, to_numpy
 from lastbit._base.compare import compare
+from lastbit._base.foreign import Fields, Foreign, Keywords
 from lastbit._base.progress import Progress, reporting
 from lastbit._base.tabular import Row
 from lastbit._evidence.case_file import Case, captured_recipe, with_recipe
 
-Inputs: TypeAlias = dict[str, Any]
-CaseLike: TypeAlias = Case | Mapping[str, Any]
+Inputs: TypeAlias = Keywords
+CaseLike: TypeAlias = Case | Fields
 
 KERNEL = "your kernel"
 
@@ -99,7 +100,7 @@ def select(rows: Iterable[Row], **wanted: object) -> list[Row]:
     return [row for row in rows if all(row[name] == x for name, x in wanted.items())]
 
 
-def distinct(rows: Iterable[Row], column: str) -> list[Any]:
+def distinct(rows: Iterable[Row], column: str) -> list[Foreign]:
     return list(dict.fromkeys(row[column] for row in rows))
 
 

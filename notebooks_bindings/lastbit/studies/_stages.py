@@ -70,7 +70,7 @@ def gdn_stages(
         measured[name] = _measure(found | {"out": _plans.run(inputs, plan)[0]}, true)
     if dump is not None:
         measured[KERNEL] = _measure(dump, true)
-    rows, worst_heads = [], []
+    rows, worst_heads = list[Row](), list[Row]()
     for name, (pooled, by_head) in measured.items():
         usual = {stage: np.maximum(x, LEAST) for stage, x in measured[EAGER][1].items()}
         if name == KERNEL and dump and "out" in dump:  # eager's would be cast as well

@@ -36,8 +36,8 @@ def _sweep(
     """A row for each value of one of the generator's keywords and each plan, and the settings."""
     rows = []
     for x in steps(values, progress, f"GDN by {swept}"):
-        inputs = cases.gated_delta_rule(**fixed | {swept: x})
-        found, _ = _plans.measure(inputs, plans, None)
+        keywords: Inputs = {**fixed, swept: x}
+        found, _ = _plans.measure(cases.gated_delta_rule(**keywords), plans, None)
         rows += [{"plan": row["plan"], swept: x} | row for row in found]
     settings = with_defaults(cases.gated_delta_rule, fixed) | {swept: values}
     return rows, settings | {"plans": _plans.spelled(plans), **_safety.SETTINGS}
@@ -50,7 +50,7 @@ def _finding(rows: list[Row], swept: str) -> str:
     )
     for plan in (row["plan"] for row in highest):
         if unsafe := select(rows, plan=plan, safe=False):
-            words += f". {plan} is not safe at a {swept} of "
+            words += f". Not safe: {plan}, at a {swept} of "
             words += listed(f"{row[swept]:g}" for row in unsafe)
     return words + ("." if select(rows, safe=False) else ". All are safe throughout.")
 

@@ -38,7 +38,7 @@ SURVEY: tuple[Plan, ...] = (
     ),
     {"operands": "bfloat16", "product": "tensor_core"},
 )
-FEW = 4  # plans, of which the finding speaks one by one
+FEW = 6  # plans, of which the finding speaks one by one
 INPUTS: dict[str, Inputs] = {
     "random keys": {"tokens": 1024},
     "correlated keys": {"tokens": 1024, "similarity": 0.8, "decay": 0.001, "beta_range": (0.5, 1)},
@@ -76,7 +76,7 @@ def what_if(
     else:
         sets = {"your case": inputs_of("gated_delta_rule", case)}
         settings, source = {"case": shapes(sets["your case"])}, "your case"
-    tally, rows, casts = Tally(), [], []
+    tally, rows, casts = Tally(), list[Row](), []
     for index, (name, inputs) in enumerate(steps(list(sets.items()), progress, "what if"), 1):
         true, eager = _plans.truth(inputs), _plans.run(inputs, {})
         limits, bits = _plans.limits(tally, inputs, true, eager), eager[0].astype(inputs["q"].dtype)
@@ -91,7 +91,7 @@ def what_if(
             rows.append({"plan": plan, "inputs": name} | errors | {"differing_share": moved})
     rows.sort(key=lambda row: list(named).index(row["plan"]))
     cast = worst(casts, "output_error")["output_error"]
-    answers = _plans.answers(tally, named, list(named.values()))
+    answers = _plans.answers(tally, named, plans or SURVEY)
     return Study(
         "What if: the cost of a plan",
         "\n".join([*_finding(rows, answers, cast), *tally.note()]),
@@ -138,11 +138,11 @@ def _draw(rows: list[Row], cast: float) -> Figure:
     for axes, name in zip(panels, names, strict=True):
         hold = _plot.log_axis(axes, "x", _plot.ERROR, scale)
         for index, inputs in enumerate(distinct(rows, "inputs")):
-            own, look = select(rows, inputs=inputs), _plot.style(2 * index) | {"linestyle": ""}
+            own = select(rows, inputs=inputs)
             errors = hold(_plot.column(own, name))
-            axes.plot(errors, range(len(plans)), label=inputs, **look)
+            axes.plot(errors, range(len(plans)), label=inputs, **_plot.marks(2 * index))
             unsafe = [i for i, row in enumerate(own) if row["safe"] is False]
-            axes.plot(errors[unsafe], unsafe, **look | {"fillstyle": "full"})
+            axes.plot(errors[unsafe], unsafe, **_plot.marks(2 * index, filled=True))
     output, state = panels
     output.axvline(cast, label="the cast alone", **_plot.GUIDE)
     output.set_yticks(range(len(plans)), labels)
