@@ -1,7 +1,19 @@
 """Oracles, bit-exact kernels and a checker for RoPE, the gated delta rule and its inverse.
 
-Every function takes torch tensors or NumPy arrays, and returns the kind that came in, on the same
-device. On the CPU and on the GPU the bits are the same: those of Hugging Face eager on Hopper.
+The ops take torch tensors or NumPy arrays, and return the kind that came in, on the same device. On
+the CPU and on the GPU their bits are the same: those of eager, which is the plain torch code in
+Hugging Face (HF) transformers, on a Hopper GPU. A call for which that is not promised warns.
+
+    rope, chunk_gated_delta_rule, ...   the ops, with eager's bits
+    oracle                              the same ops' true values
+    compare                             how two arrays differ
+    check                               whether your kernel is right, and if not, why
+    patch, capture, diff_captures       lastbit inside an HF model
+    simulate, studies                   what another precision or method would cost
+    cases                               seeded inputs, and files of inputs
+
+In shapes, B is the batch, T the tokens, N the sequences, H the heads and D a head's size. The gated
+delta rule has Hk key heads of size K, and Hv value heads of size V.
 """
 
 import importlib.util
@@ -11,6 +23,7 @@ from . import _core, cases, oracle, simulate
 from ._base.compare import Comparison, Difference, assert_bit_equal, compare
 from ._base.headers import get_include
 from ._base.profiles import ParityWarning, profile_for
+from ._base.public import adopt, publish
 from ._evidence.diff import diff_captures
 from ._ops.conv.call import causal_conv1d, causal_conv1d_update
 from ._ops.gates.call import gdn_gates
@@ -76,6 +89,7 @@ __all__ = [
 if importlib.util.find_spec("torch") is None:  # `import *` and help() would fail on these
     __all__.remove("capture")
     __all__.remove("patch")
+publish(__name__)
 
 
 def __getattr__(name: str) -> object:
@@ -84,8 +98,5 @@ def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'lastbit' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(_LAZY[name], __name__), name)
+    adopt(globals()[name], __name__)
     return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)

@@ -10,7 +10,7 @@ import sys
 import typing
 from unittest import mock
 
-COMMANDS = ("bench", "cases", "check", "doctor", "report")
+COMMANDS = ("bench", "cases", "check", "diff", "doctor", "report")
 
 
 def parameters(fn):
@@ -65,8 +65,11 @@ def of_module(name):
 def names():
     import lastbit
 
-    patch = typing.get_type_hints(lastbit.patch)["return"]  # public, though no module exports it
-    return dict([*of_module("lastbit"), *of_class("lastbit.patch()", patch)])
+    # These two classes are public, though no module exports them.
+    patch = typing.get_type_hints(lastbit.patch)["return"]
+    parting, _ = typing.get_args(typing.get_type_hints(lastbit.diff_captures)["return"])
+    returned = [*of_class("lastbit.patch()", patch), *of_class("lastbit.diff_captures()", parting)]
+    return dict([*of_module("lastbit"), *returned])
 
 
 def parser_for(command):

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     DType: TypeAlias = torch.dtype
     Array: TypeAlias = NumpyArray | Tensor
 else:  # names for annotations and help(), without importing torch
-    Tensor, Device, DType, Array = (type(x, (), {}) for x in ("Tensor", "Device", "DType", "Array"))
+    Tensor, Device, DType, Array = (
+        type(name, (), {"__module__": "builtins"})  # so help() shows the bare name
+        for name in ("Tensor", "Device", "DType", "Array")
+    )
 
 
 DTypeLike: TypeAlias = npt.DTypeLike | DType | None

@@ -23,7 +23,21 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The result of `compare`. It is true when all bits are equal."""
+    """The result of `compare`. It is true when all bits are equal.
+
+    Attributes:
+        dtype: The dtype whose bits and ULPs are counted.
+        count, differing: The number of elements, and of those whose bits differ.
+        nan_mismatches: Those where just one side is NaN.
+        zero_sign_mismatches: Those where one side is -0 and the other +0.
+        max_ulps: The largest distance, in units in the last place.
+        histogram: The elements at a distance of 0, 1, 2, 3-4, 5-8, ..., 257-512 ULPs, and the rest.
+        max_abs_error, max_rel_error: The largest errors. The second leaves out expected zeros.
+        rel_l2_error: |actual - expected| / |expected|, over the whole array.
+        first, worst: The first element that differs, in row-major order, and the first with
+            `max_ulps`. None if all are equal.
+        summary: All of this in a few lines, which is also how it prints.
+    """
 
     dtype: str
     count: int
@@ -32,7 +46,6 @@ class Comparison:
     zero_sign_mismatches: int
     max_ulps: float
     histogram: tuple[int, ...]
-    """Elements by ULP distance: 0, 1, 2, 3-4, 5-8, ..., 257-512, and the rest."""
     max_abs_error: float
     max_rel_error: float
     rel_l2_error: float

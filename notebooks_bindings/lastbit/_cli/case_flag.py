@@ -15,9 +15,8 @@ def add_to(group: "argparse._ActionsContainer") -> None:
         metavar="PATH",
         help="case files of your own, or folders of them, as lastbit.capture writes them",
     )
-    group.add_argument(
-        "--case", type=Path, action="append", default=[], metavar="PATH", help="one of those"
-    )
+    # The spelling that `check` and `cases export` were released with.
+    group.add_argument("--case", type=Path, action="append", default=[], help=argparse.SUPPRESS)
 
 
 def files_in(arguments: argparse.Namespace) -> list[Path]:

@@ -61,11 +61,17 @@ def add_contract(parser: argparse.ArgumentParser, *, calls: bool) -> "argparse._
     add = group.add_argument
     add("--dtypes", type=_words, action="extend", metavar="A,B", help="the inputs' dtypes")
     add("--sizes", type=_sizes, action="extend", metavar="N,NxM", help="head or matrix sizes")
-    add("--heads", type=_size, metavar="N[xM]", help="the only head count, and that of the keys")
-    add("--convention", type=_convention, action="append", metavar="NAME=VALUE", help="repeatable")
+    add("--heads", type=_size, metavar="N[xM]", help="its only head count, x that of the keys")
+    add(
+        "--convention",
+        type=_convention,
+        action="append",
+        metavar="NAME=VALUE",
+        help="where it differs from HF on purpose, as in pairing=adjacent; it may be repeated",
+    )
     add("--supports", type=_words, action="extend", metavar="A,B", help="features it must have")
     add("--lacks", type=_words, action="extend", metavar="A,B", help="features not to try")
-    add("--precision", choices=PRECISIONS, help="the loosest class that passes")
+    add("--precision", choices=PRECISIONS, help="the loosest precision class that passes")
     bits = group.add_mutually_exclusive_group().add_argument
     bits("--exact", action="store_const", const=True, help="ask for eager's bits")
     bits("--recipe", dest="exact", metavar="NAME", help="ask for this recipe's bits")
@@ -73,10 +79,14 @@ def add_contract(parser: argparse.ArgumentParser, *, calls: bool) -> "argparse._
         bits("--exact-as", dest="exact", metavar="KERNEL", help="ask for this other kernel's bits")
     case_flag.add_to(group)
     add(
-        "--like", type=Path, metavar="CONFIG", help="take sizes, heads and dtype from a config.json"
+        "--like",
+        "--config",  # as `lastbit report` spells it
+        type=Path,
+        metavar="PATH",
+        help="a model's config.json, which gives the sizes, the heads and the dtype",
     )
     add("--quick", action="store_const", const=True, help="leave out large and crossed cases")
-    add("--seed", type=int, help="picks the suite's random values (default: 0)")
+    add("--seed", type=int, metavar="N", help="picks the suite's random values (default: 0)")
     return group
 
 

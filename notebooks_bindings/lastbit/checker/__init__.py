@@ -1,8 +1,10 @@
-"""Gives a RoPE, gated-delta-rule or triangular-inverse kernel a verdict that says why it is wrong.
+"""Gives a kernel a verdict that says whether it is right and, if it is not, why.
 
 `check` calls the kernel itself. `export_cases` and `verify_cases` serve a back end that Python
-cannot call.
+cannot call. `define` makes an op of your own, and `adapters` has other libraries' kernels.
 """
+
+from lastbit._base.public import publish
 
 from . import adapters
 from ._check import check, declare, replay
@@ -24,3 +26,4 @@ __all__ = [
     "replay",
     "verify_cases",
 ]
+publish(__name__)

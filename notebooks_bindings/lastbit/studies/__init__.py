@@ -10,6 +10,8 @@ finding, plots and tables. Where a study takes them:
     progress: As in `lastbit.oracle`.
 """
 
+from lastbit._base.public import publish
+
 from ._angles import rope_angles
 from ._gaps import gdn_gaps
 from ._gradients import gdn_gradients
@@ -45,3 +47,4 @@ __all__ = [
     "rope_rounding",
     "what_if",
 ]
+publish(__name__)

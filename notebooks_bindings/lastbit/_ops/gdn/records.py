@@ -29,6 +29,8 @@ class GdnOptions(NamedTuple):
 
 
 class GdnGradients(NamedTuple):
+    """The gradient of each input of the gated delta rule, in that input's shape."""
+
     q: Array
     k: Array
     v: Array
