@@ -26,7 +26,8 @@ def guesses(
     fields, family = filled.fields, filled.family
     if family.fp64_angles:
         yield "model_type: this family computes its angles in FP64, and lastbit in FP32"
-    for key in sorted(written.nulls & {*family.names.values(), *family.reads}):
+    own_share = family.defaults.keys() & {_SHARE}
+    for key in sorted(written.nulls & {*family.names.values(), *family.reads, *own_share}):
         yield f"{key}: got null, and taken as its default, which transformers may not do"
     usual = family.defaults.get("rope_parameters", {}).get(layer_type) or family.defaults
     kind = given.get("rope_type", given.get("type", "default"))
