@@ -94,16 +94,6 @@ def test_the_size_and_the_alignment_are_as_promised(library):
     lb.check("tri_inverse", f"{library}:fussy", sizes=17, **QUIET).assert_ok()
 
 
-@pytest.mark.parametrize(
-    "op", ["rope_positions", "norm_rope", "causal_conv1d", "gdn_gates", "gated_rms_norm"]
-)
-def test_the_other_ops_of_a_layer_can_be_written_in_c(tmp_path, op):
-    compiled(
-        tmp_path, Path(__file__).with_name("layer.c").read_text(), "-shared", "-fPIC", "-o", "a.so"
-    )
-    lb.check(op, f"{tmp_path}/a.so:my_{op}", **QUIET).assert_ok()
-
-
 def test_python_and_the_compiler_agree_on_every_field(tmp_path):
     names = ["call_config", *(f"{op}_call" for op in OPS)]
     structs = {f"lastbit_{name}": _c_function._struct(name) for name in names}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from . import rope, tables
-from .specimen import as_if_dense, specimens_of, through
+from .specimen import as_if_dense, specimens_of, through, with_gradient
 
 
 def gates(slip=None):
@@ -30,13 +30,13 @@ def gates(slip=None):
     return fn
 
 
-def conv(slip=None, activation=F.silu):
+def conv(slip=None, activation=F.silu, padding=-1):
     def one(x, weight, bias, state):
         """One sequence, [C, T], whose state is updated in place."""
         taps, wide = weight.shape[1], x.dtype if slip == "narrow sums" else torch.float32
         before = x.new_zeros(len(x), taps) if state is None or slip == "no history" else state
         joined = torch.cat([before, x], 1)
-        window = joined[:, -(x.shape[1] + taps - 1) :].to(wide)
+        window = joined[:, before.shape[1] - taps + 1 :].to(wide)
         weight = (weight.flip(1) if slip == "flipped" else weight).to(wide)
         y = sum(weight[:, j, None] * window[:, j : j + x.shape[1]] for j in range(taps))
         if slip == "block edge" and x.shape[1] > 1024:
@@ -48,26 +48,54 @@ def conv(slip=None, activation=F.silu):
 
     def fn(x, weight, bias=None, state=None, cu_seqlens=None, state_indices=None):
         x = as_if_dense(x) if slip == "dense" else x
-        out = torch.zeros_like(x)
-        places = list(zip(x, out, strict=True))
-        if cu_seqlens is not None:
-            spans = pairwise(cu_seqlens.tolist())
-            places = [(x[0, :, i:j], out[0, :, i:j]) for i, j in spans]
-            if slip == "leak" and state is None:
-                places = [(x[0], out[0])]
-        slots = range(len(places)) if state_indices is None else state_indices.tolist()
-        for (part, result), slot in zip(places, slots, strict=True):
-            if slot >= 0 or slip == "padding":
-                result.copy_(one(part, weight, bias, None if state is None else state[slot]))
-        return out
+        parts = list(x)
+        if cu_seqlens is not None and not (slip == "leak" and state is None):
+            parts = [x[0, :, i:j] for i, j in pairwise(cu_seqlens.tolist())]
+        slots = range(len(parts)) if state_indices is None else state_indices.tolist()
+        outs = [
+            one(part, weight, bias, None if state is None else state[slot])
+            if state_indices is None or slot != padding or slip == "padding"
+            else 0 * part
+            for part, slot in zip(parts, slots, strict=True)
+        ]
+        return torch.stack(outs) if cu_seqlens is None else torch.cat(outs, 1)[None]
 
     return fn
+
+
+def conv_update(x, weight, state, bias=None):
+    """One token, with a state of W inputs."""
+    state.copy_(torch.cat([state[..., 1:], x], 2))
+    y = (state.float() * weight).sum(2, keepdim=True)
+    return F.silu(y if bias is None else y + bias[:, None]).to(x.dtype)
+
+
+def channel_gates(lower_bound=None):
+    def fn(a, b, log, dt_bias):
+        x, rate = a.float() + dt_bias.view(a.shape[2:]), log.float().exp()[:, None]
+        g = lower_bound * (rate * x).sigmoid() if lower_bound else -rate * F.softplus(x)
+        return g, b.sigmoid()
+
+    return fn
+
+
+def backward_of(fn, position, change):
+    """`fn`, with the gradient of one of its leading arguments passed through `change`."""
+
+    def changed(*arguments, **options):
+        arguments = list(arguments)
+        arguments[position] = with_gradient(arguments[position], change)
+        return fn(*arguments, **options)
+
+    return changed
 
 
 def rms(x, eps, slip=None):
     x = x if slip == "narrow squares" else x.float()
     squares = x.square().mean(-1, keepdim=True)
-    if slip == "sequential":
+    if slip == "constant root":
+        squares = squares.detach()
+    elif slip == "sequential":
         squares = x.square().cumsum(-1)[..., -1:] / x.shape[-1]
     elif slip == "padded mean":
         squares = squares * x.shape[-1] / 2 ** (x.shape[-1] - 1).bit_length()
@@ -87,7 +115,7 @@ def gated_norm(slip=None, activation=F.silu, default=1e-6):
     return fn
 
 
-def norm_rope(slip=None, default=1e-6):
+def norm_rope(slip=None, default=1e-6, rotate=rope.eager):
     def fn(q, k, q_weight, k_weight, cos, sin, eps=default):
         weights = (q_weight, q_weight if slip == "one weight" else k_weight)
 
@@ -99,9 +127,16 @@ def norm_rope(slip=None, default=1e-6):
 
         if slip == "rope first":
             return normed(*rope.eager(q, k, cos, sin))
-        return [x.to(q.dtype) for x in rope.eager(*normed(q, k), cos, sin)]
+        return [x.to(q.dtype) for x in rotate(*normed(q, k), cos, sin)]
 
     return fn
+
+
+def as_complex(q, k, cos, sin):
+    """For [B, S, H, D], with neighbours paired and one table entry for each pair."""
+    turn = torch.complex(cos.float(), sin.float())[:, :, None]
+    pairs = (torch.complex(x[..., ::2].float(), x[..., 1::2].float()) for x in (q, k))
+    return [torch.view_as_real(x * turn).flatten(-2) for x in pairs]
 
 
 def positions(make_tables=None, rotate=rope.eager, dtype=None, change=None):
@@ -212,7 +247,9 @@ RAW = {"conventions": {"gate": "raw"}}
 of_gates, of_conv, of_norm, of_norm_rope, of_positions = map(
     specimens_of, ("gdn_gates", "causal_conv1d", "gated_rms_norm", "norm_rope", "rope_positions")
 )
-POOLED = {"supports": ("bias", "state", "packing", "state_pool")}
+POOLED = {"supports": ("bias", "state", "packing", "state_pool", "empty_sequences", "gradients")}
+TRAINED = {"supports": "gradients"}
+AS_COMPLEX = {"pairing": "adjacent", "table": "pair", "layout": "bshd"}
 
 SOUND = [
     of_rule("raw-gates", raw(gates(), server()), **RAW),
@@ -240,25 +277,38 @@ SOUND = [
     of_rule(
         "narrow-pool", server(), supports="state_pool", conventions={"state_dtype": "bfloat16"}
     ),
-    of_gates("plain", gates(), supports="float32_parameters"),
+    of_gates("plain", gates(), supports=("float32_parameters", "gradients")),
+    of_gates("channels", channel_gates(), supports=("channel_gates", "gradients")),
+    of_gates(
+        "bounded",
+        channel_gates(-5),
+        supports=("channel_gates", "gradients"),
+        conventions={"lower_bound": -5},
+    ),
     of_gates("spelled-out", gates("spelled out")),
     of_gates("doubled", gates("doubled"), conventions={"beta_factor": 2}),
     of_conv("plain", conv(), **POOLED),
-    of_conv("narrow-sums", conv("narrow sums"), conventions={"state_length": "W-1"}),
-    of_norm("wide", gated_norm(), supports=("eps", "float32_weights")),
-    of_norm("step", gated_norm("step")),
+    of_conv(
+        "narrow-sums",
+        conv("narrow sums", padding=0),
+        conventions={"state_length": "W-1", "padding_slot": 0},
+    ),
+    of_conv("decode-only", conv_update, max_tokens=1),
+    of_norm("wide", gated_norm(), supports=("eps", "float32_weights", "gradients")),
+    of_norm("step", gated_norm("step"), **TRAINED),
     of_norm("sequential", gated_norm("sequential")),
     of_norm(
         "sigmoid",
         gated_norm(activation=torch.sigmoid, default=1e-5),
         conventions={"activation": "sigmoid", "epsilon": 1e-5},
     ),
-    of_norm_rope("rounded", norm_rope(), supports="partial_width"),
+    of_norm_rope("rounded", norm_rope(), supports=("partial_width", "gradients")),
+    of_norm_rope("complex", norm_rope(rotate=as_complex), conventions=AS_COMPLEX),
     of_norm_rope("step", norm_rope("step"), supports="float32_weights"),
     of_norm_rope("wide", norm_rope("wide")),
     of_norm_rope("plain-weights", norm_rope("plain"), conventions={"weight": "plain"}),
     of_positions("eager", positions(), supports=("yarn", "mrope_interleaved", "partial_width")),
-    of_positions("float32-tables", positions(dtype=torch.float32)),
+    of_positions("float32-tables", positions(dtype=torch.float32), **TRAINED),
 ]
 
 FAULTY = [
@@ -294,6 +344,13 @@ FAULTY = [
     of_gates("unguarded", gates("unguarded"), "exponent range"),
     of_gates("heads-wrap", gates("heads wrap"), "indexing: heads"),
     of_gates("doubled", gates("doubled"), "convention: beta factor"),
+    of_gates("bounded", channel_gates(-5), "convention: gate form", supports="channel_gates"),
+    of_gates(
+        "no-log-gradient", backward_of(gates(), 2, torch.zeros_like), "backward: zero gradient"
+    ),
+    of_gates("spelled-out", gates("spelled out"), "backward", **TRAINED),
+    of_conv("slot-0-pads", conv(padding=0), "convention: padding slot", lacks="padding"),
+    of_conv("flipped-gradient", backward_of(conv(), 1, lambda x: x.flip(1)), "backward"),
     of_conv("flipped", conv("flipped"), "formula: taps reversed"),
     of_conv("no-bias", conv("no bias"), "formula: bias ignored"),
     of_conv("no-silu", conv(activation=lambda y: y), "convention: activation"),
@@ -310,11 +367,16 @@ FAULTY = [
     of_norm("epsilon-outside", gated_norm("outside"), "formula: epsilon"),
     of_norm("narrow-squares", gated_norm("narrow squares"), "exponent range"),
     of_norm("padded-mean", gated_norm("padded mean"), "indexing: size"),
+    of_norm("constant-root", gated_norm("constant root"), "backward: wrong gradient"),
+    of_norm_rope("complex", norm_rope(rotate=as_complex), "convention: pairing"),
     of_norm_rope("plain-weights", norm_rope("plain"), "convention: weight form"),
     of_norm_rope("one-weight", norm_rope("one weight"), "indexing: weights mixed up"),
     of_norm_rope("rope-first", norm_rope("rope first"), "formula: norm order"),
     of_norm_rope("epsilon", norm_rope(default=1e-5), "formula: epsilon"),
     of_positions("slow-pairs-rest", positions(change=slow_pairs_rest), "formula: frequencies"),
     of_positions("ramp-clamped", positions(tables.kernel("ramp clamped")), "formula"),
+    of_positions(
+        "half-gradient", backward_of(positions(), 1, lambda x: x / 2), "backward: scaled gradient"
+    ),
     of_positions("backwards", positions(change=lambda c, s: (c, -s)), "convention: direction"),
 ]

@@ -87,6 +87,7 @@ def hf_recurrent_gated_delta_rule(
     timeout=_AUTOTUNING,
 )
 def fla_chunk_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    """FLA's `chunk_gated_delta_rule`."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     return chunk_gated_delta_rule(q, k, v, **options)
@@ -95,6 +96,7 @@ def fla_chunk_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> 
 @needs("fla")
 @declare("gated_delta_rule", device="cuda", supports=("packing", "scale"))
 def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    """FLA's `fused_recurrent_gated_delta_rule`."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
     return fused_recurrent_gated_delta_rule(q, k, v, **options)
@@ -110,6 +112,7 @@ def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any)
     timeout=_AUTOTUNING,
 )
 def fla_chunk_kda(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    """FLA's `chunk_kda`, the chunked rule with a gate for each channel."""
     from fla.ops.kda import chunk_kda
 
     return chunk_kda(q, k, v, **options)
@@ -118,6 +121,7 @@ def fla_chunk_kda(q: Array, k: Array, v: Array, **options: Any) -> Any:
 @needs("fla")
 @declare("gated_rms_norm", device="cuda", supports="eps", timeout=_AUTOTUNING)
 def fla_gated_rms_norm(x: Array, gate: Array, weight: Array, eps: float) -> Array:
+    """FLA's `rms_norm_gated`, which its `FusedRMSNormGated` calls."""
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
     return rms_norm_gated(x, gate, weight, None, eps=eps)

@@ -1,40 +1,74 @@
 """The causal convolution, as the checker sees it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lastbit._base.arrays import Array
-from lastbit._base.profiles import parity_unwarned
-from lastbit._ops.conv.call import causal_conv1d, causal_conv1d_update
+from lastbit import _core
+from lastbit._base.arrays import Array, is_tensor
+from lastbit._ops.conv.call import ConvInputs
 from lastbit._ops.conv.spec import CONV
-from lastbit.checker._op import SHARED_FEATURES, COutput, Need, named
-from lastbit.checker._ops import simple
+from lastbit._ops.tables.hf_config import ConfigLike
+from lastbit.checker._op import COutput, Inquiry, Label, Need, named
+from lastbit.checker._ops import activations, pools, simple
+from lastbit.checker._ops.gdn.op import GatedDeltaRule
 from lastbit.checker._ops.simple import SimpleOp, is_float, widened
-from lastbit.checker._readings import Alternative, Open, Reading
-from lastbit.checker._suite import common
-from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings
-from lastbit.checker._trial import Arrays, Outcome, Trial
+from lastbit.checker._ops.terms import stacked
+from lastbit.checker._readings import Alternative, Fit, Open, Reading
+from lastbit.checker._suite.factors import Factor, Settings
+from lastbit.checker._trial import UPSTREAM, Arrays, Outcome, Trial
 
-_SHORT = (1, 2, 3, 5)
-"""The lengths with which a packed row begins. Most are shorter than the filter."""
-_SPARE_SLOTS = 3
+from . import suite
 
+_ACTIVATIONS = ("silu", "none")
 # entry, value, kind, name, text
 _SLIPS = (
-    ("activation", "silu", "convention", "activation", "SiLU follows the convolution"),
-    ("activation", "none", "convention", "activation", "No activation follows the convolution"),
+    ("taps", "by tap", "indexing", "weight layout", "The weight's memory is read as [taps, C]"),
     ("taps", "reversed", "formula", "taps reversed", "The first tap meets the current token"),
     ("bias", "late", "formula", "bias order", "The bias is added after the activation"),
     ("packing", "ignored", "carry", "packing", "A sequence sees the end of the one before it"),
     ("history", "unread", "carry", "state ignored", "Zeros stand in for the state's inputs"),
+    (
+        "history",
+        "reversed",
+        "carry",
+        "state order",
+        "The state is read with its newest input first",
+    ),
+    (
+        "history",
+        "oldest",
+        "carry",
+        "state order",
+        "Of a state of W inputs, it reads the oldest W - 1",
+    ),
+    ("history", "updated", "carry", "state order", "The state is updated before it is read"),
     ("kept", "old", "carry", "state not updated", "The state is left as it was"),
     ("kept", "outputs", "carry", "state contents", "The state keeps outputs, not inputs"),
     ("kept", "new", "carry", "short sequence", "A short call drops the old part of the state"),
 )
+
+
+def _joined(pieces: list[Array]) -> Array:
+    if not is_tensor(pieces[0]):
+        return np.ascontiguousarray(np.concatenate(pieces, 2))
+    import torch
+
+    return torch.cat(pieces, 2).contiguous()
+
+
+def _shifted(state: Array, x: Array) -> Array:
+    return np.concatenate([widened(state), widened(x)], 2)[..., -state.shape[2] :]
+
+
+def _state_as_read(state: Array | None, x: Array, slip: object) -> Array | None:
+    if state is None or slip == "unread":
+        return None
+    if slip == "updated":
+        return _shifted(state, x)
+    return {"reversed": state[..., ::-1], "oldest": np.roll(state, 1, -1)}.get(str(slip), state)
 
 
 class CausalConv1d(SimpleOp):
@@ -42,6 +76,7 @@ class CausalConv1d(SimpleOp):
     c_outputs = (COutput("out", "x"),)
     outputs = ("out",)
     positional = ("x", "weight")
+    differentiable = ("x", "weight", "bias")
     read_only = ("weight", "bias", "cu_seqlens", "state_indices")
     letters: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("x", "out"), "b-t"),
@@ -50,13 +85,14 @@ class CausalConv1d(SimpleOp):
         "bias": "-",
     }
     nouns: ClassVar[Mapping[str, str]] = {"-": "channel"}
-    limits = ("sizes",)
+    limits = ("sizes", "max_tokens")
+    max_size = 32768
     causal = True
     standard: ClassVar[Reading] = {"activation": "silu", "state_length": "W", "padding_slot": -1}
     conventions: ClassVar[Mapping[str, tuple[object, ...] | Open]] = {
-        "activation": ("silu", "none"),
+        "activation": _ACTIVATIONS,
         "state_length": ("W", "W-1"),
-        "padding_slot": (-1, 0),
+        "padding_slot": pools.ANY_SLOT,
     }
     shown_with: ClassVar[Mapping[str, str]] = {
         "state_length": "state",
@@ -71,79 +107,43 @@ class CausalConv1d(SimpleOp):
     features: ClassVar[Mapping[str, Need]] = {
         **dict.fromkeys(keywords, Need.OPTIONAL),
         "model_layout": Need.REQUIRED,
+        "padding": Need.REQUIRED,
+        "empty_sequences": Need.OPTIONAL,
         "other_widths": Need.PIECEMEAL,
-        **SHARED_FEATURES,
+        **simple.FEATURES,
     }
     recipes: ClassVar[Mapping[str, str]] = {"hf-hopper": "those of lastbit.causal_conv1d"}
     eager_recipes = ("hf-hopper",)
     suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        name: (name,) for name in ("x", "weight", "bias", "state", "out")
+        name: (name,) for name in ("x", "weight", "bias", "state", "out", "final_state")
     }
-    extras: ClassVar[tuple[Settings, ...]] = tuple(
-        {"history": history, "tokens": n} for history in ("state", "pool") for n in (1, 2, 3, 4)
-    )
+    regimes = ({}, {"tokens": 1})
+    extras = (*suite.EXTRAS, *simple.EXTRAS)
+
+    @classmethod
+    def like(cls, config: ConfigLike) -> dict[str, object]:
+        rule: dict[str, Any] = GatedDeltaRule.like(config)
+        ((key_size, value_size),), (heads, key_heads) = rule["sizes"], rule["heads"]
+        return {"sizes": 2 * key_heads * key_size + heads * value_size}
 
     def factors(self) -> Iterator[Factor]:
-        yield common.dtypes(self.contract.dtypes)
-        yield simple.sizes(self, "with {} channels", (64, 256), (100, 1, 3, 1027, 8192))
-        yield common.rows(self.tries("batches"))
-        yield simple.tokens()
-        blame = Blame("indexing", "filter width")
-        others = (Level(n, f"with {n} taps", blame, ("other_widths",), n == "2") for n in "2318")
-        yield Choice("taps", (Level("4"), *others))
-        with_bias = Level("yes", "with a bias", Blame("formula", "bias term"), ("bias",))
-        yield Choice("bias", (Level("no"), with_bias))
-        blame = Blame("indexing", "state pool")
-        history = (
-            Level("none"),
-            Level("state", "with a state", Blame("carry", "state"), ("state",)),
-            Level("pool", "with a pool of states", blame, ("state", "state_pool")),
-        )
-        yield Choice("history", history)
-        blame, alone = Blame("carry", "packing"), {"rows": 1}
-        shows = "packed equals separate"
-        packed = Level("yes", "on packed sequences", blame, ("packing",), True, alone, shows)
-        yield Choice("packed", (Level("no"), packed))
-        layouts = common.layouts()
-        text = "x as [B, T, C] in memory, as HF passes it"
-        as_hf = common.strided("transposed", text, "model_layout")
-        yield Choice(layouts.name, (*layouts.levels, as_hf))
-        yield from simple.hard_values(["x"])
+        return suite.factors(self)
 
-    def allows(self, s: Settings) -> bool:
-        conflicts = (
-            s["packed"] == "yes" and s["rows"] != 1,
-            s["history"] != "none" and s["taps"] == "1",
-            s["layout"] == "far" and (s["packed"], s["history"], s["bias"]) != ("no", "none", "no"),
-        )
-        return super().allows(s) and not any(conflicts)
+    def fits(self, settings: Settings) -> bool:
+        return suite.allows(self, settings)
 
     def cost(self, s: Settings) -> float:
-        return int(s["rows"]) * (int(s["tokens"]) + 8) * int(s["size"]) / 128
+        work = int(s["rows"]) * (int(s["tokens"]) + 8) * int(s["size"]) / 128
+        return work * (4 if s["backward"] == "yes" else 1)
 
-    def draw(self, s: Settings) -> Arrays:
-        rows, channels, tokens, taps = (int(s[n]) for n in ("rows", "size", "tokens", "taps"))
-        random = partial(self.random, s, dtype=s["dtype"])
-        case = {"x": random("x", (rows, channels, tokens))}
-        case["weight"] = random("weight", (channels, taps), scale=0.5)
-        if s["bias"] == "yes":
-            case["bias"] = random("bias", (channels,))
-        if s["packed"] == "yes":
-            inner = [n for n in (*np.cumsum(_SHORT), tokens - 2) if 0 < n < tokens]
-            case["cu_seqlens"] = np.array(sorted({0, *inner, tokens}), np.int32)
-            rows = len(case["cu_seqlens"]) - 1
-        if s["history"] == "pool":
-            # The slots come in falling order, and the second sequence is padding.
-            case["state_indices"] = np.arange(rows, 0, -1, dtype=np.int32)
-            case["state_indices"][1:2] = self.declared["padding_slot"]
-            rows += _SPARE_SLOTS
-        if s["history"] != "none":
-            length = taps - (self.declared["state_length"] == "W-1")
-            case["state"] = random("state", (rows, channels, length))
-        return case
+    def draw(self, settings: Settings) -> Arrays:
+        return suite.draw(self, settings)
 
     def reach(self, trial: Trial) -> dict[str, int]:
-        return dict(zip(("rows", "channels", "tokens"), trial.inputs["x"].shape, strict=True))
+        sizes = dict(zip(("rows", "channels", "tokens"), trial.inputs["x"].shape, strict=True))
+        if (offsets := trial.inputs.get("cu_seqlens")) is not None:
+            sizes |= {"tokens": int(np.diff(offsets).max()), "packed sequences": len(offsets) - 1}
+        return sizes
 
     def extent(self, inputs: Arrays, letter: str) -> int:
         return len(inputs["x"]) if letter == "b" else super().extent(inputs, letter)
@@ -152,6 +152,8 @@ class CausalConv1d(SimpleOp):
         activation = inputs.get("activation", self.declared["activation"]) or "none"
         if activation != self.declared["activation"]:
             raise ValueError(f"activation: got {activation!r}, wanted the declared one")
+        if self.contract.max_tokens and inputs.get("cu_seqlens") is not None:
+            raise ValueError("got cu_seqlens, wanted none beside max_tokens")
         indices = ("cu_seqlens", "state_indices")
         arrays = {n: np.asarray(inputs[n]) for n in indices if inputs.get(n) is not None}
         return super().adopt({n: x for n, x in inputs.items() if n != "activation"} | arrays)
@@ -168,6 +170,20 @@ class CausalConv1d(SimpleOp):
         return ("state",)
 
     def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+        """A decode kernel is fed in pieces, and always gets a state."""
+        if not (step := self.contract.max_tokens):
+            return self._invoke_once(fn, arguments)
+        x, state, outs = arguments["x"], arguments.get("state"), []
+        if state is None:
+            shape = (*x.shape[:2], suite.state_length(self, arguments["weight"].shape[1]))
+            state = x.new_zeros(shape) if is_tensor(x) else np.zeros(shape, x.dtype)
+        for start in range(0, x.shape[2], step):
+            piece = x if x.shape[2] <= step else _joined([x[:, :, start : start + step]])
+            out, state = self._invoke_once(fn, arguments | {"x": piece, "state": state}).values()
+            outs.append(_joined([out]))  # a copy, in case the kernel uses its buffer again
+        return {"out": _joined(outs)} | ({"final_state": state} if "state" in arguments else {})
+
+    def _invoke_once(self, fn: Callable[..., Any], arguments: Arrays) -> Arrays:
         """A state is updated in place, unless the kernel returns the new one too."""
         returned = self.returned(fn, arguments)
         if "state" not in arguments:
@@ -185,63 +201,84 @@ class CausalConv1d(SimpleOp):
             places = [np.s_[:, :, start:stop] for start, stop in pairwise(inputs["cu_seqlens"])]
         slots = inputs.get("state_indices", range(len(places)))
         for place, slot in zip(places, slots, strict=False):
-            padding = "state_indices" in inputs and slot in (-1, reading["padding_slot"])
+            padding = "state_indices" in inputs and (slot < 0 or slot == reading["padding_slot"])
             yield place, None if padding else int(slot)
 
     def tidy(self, trial: Trial, results: Arrays) -> Arrays:
-        if np.shape(results.get("out", ())) == trial.inputs["x"].shape:
+        """A NaN may spread within its packed sequence, so only the other sequences are judged."""
+        x, packed_nan = trial.inputs["x"], trial.family == "nan" and "cu_seqlens" in trial.inputs
+        if np.shape(results.get("out", ())) == x.shape:
             for place, slot in self._sequences(trial.inputs, self.declared):
-                if slot is None:
+                if slot is None or (packed_nan and np.isnan(x[place]).any()):
                     results["out"][place] = 0
         return results
 
-    def _each_sequence(
-        self, inputs: Arrays, reading: Reading, convolve: Callable[..., Array], dtype: Any
-    ) -> Arrays:
-        """`convolve(x, weight, bias, activation, state=)` leaves its state as it is."""
-        x, bias, state = inputs["x"], inputs.get("bias"), inputs.get("state")
-        weight = inputs["weight"][:, ::-1] if "taps" in reading else inputs["weight"]
-        activation = None if reading["activation"] == "none" else "silu"
-        results = {"out": np.zeros(x.shape, dtype)}
-        if state is not None:
-            results["final_state"] = state.astype(dtype)
+    def model(self, trial: Trial, reading: Reading) -> Arrays:
+        inputs = {n: widened(x) if is_float(x) else x for n, x in trial.inputs.items()}
+        x, weight, bias, state = (inputs.get(n) for n in ("x", "weight", "bias", "state"))
+        misread = {"reversed": weight[:, ::-1], "by tap": weight.reshape(weight.shape[::-1]).T}
+        weight = misread.get(str(reading.get("taps")), weight)
+        early, late = (None, bias) if "bias" in reading else (bias, None)
+        own = "silu" if reading["activation"] == "silu" else None  # the oracle has no other
+        results = {"out": np.zeros(x.shape)} | (
+            {} if state is None else {"final_state": state.copy()}
+        )
         for place, slot in self._sequences(inputs, reading):
             if slot is None or not x[place].size:
                 continue
             old = None if state is None else state[slot : slot + 1]
-            early, read = None if "bias" in reading else bias, None if "history" in reading else old
-            out = convolve(x[place], weight, early, activation, state=read)
-            if "bias" in reading and bias is not None:
-                out += bias[:, None]
-            results["out"][place] = out
-            if old is not None and reading.get("kept") != "old":
-                new = out if reading.get("kept") == "outputs" else x[place]
-                history = [old * (reading.get("kept") != "new"), new]
-                joined = np.concatenate([widened(y) for y in history], axis=2)
-                results["final_state"][slot] = joined[0, :, -old.shape[2] :]
-        return results
+            read = _state_as_read(old, x[place], reading.get("history"))
+            out = self.spec.oracle(x[place], weight, early, own, state=read, progress=False)
+            out = out if own else activations.activated(reading["activation"], out)
+            results["out"][place] = out if late is None else out + late[:, None]
+            if old is not None and (kept := reading.get("kept")) != "old":
+                new = out if kept == "outputs" else x[place]
+                results["final_state"][slot] = _shifted(old * (kept != "new"), new)[0]
+        return self.tidy(trial, results)
 
-    def model(self, trial: Trial, reading: Reading) -> Arrays:
-        convolve = partial(self.spec.oracle, progress=False)
-        inputs = {n: widened(x) if is_float(x) else x for n, x in trial.inputs.items()}
-        return self._each_sequence(inputs, reading, convolve, np.float64)
-
-    def truth(self, trial: Trial) -> Arrays:
+    def forward(self, trial: Trial) -> Arrays:
         return self.model(trial, self.declared)
 
-    def twin(self, trial: Trial, recipe: str) -> Arrays:
-        def convolve(x: Array, *others: Any, state: Array | None) -> Array:
-            if state is None:
-                return causal_conv1d(x, *others)
-            return causal_conv1d_update(x, state.copy(), *others)
+    def gradient_terms(self, trial: Trial) -> Arrays:
+        inputs = trial.inputs
+        x, weight = widened(inputs["x"]), widened(inputs["weight"])
+        sums = self.model(trial, {**self.declared, "activation": "none"})["out"]
+        of_sums = inputs[UPSTREAM + "out"] * activations.slope(
+            self.declared["activation"], sums
+        ).sum(0)
+        offsets = inputs.get("cu_seqlens", np.array([0, x.shape[2]]))
+        place = np.arange(x.shape[2]) - offsets[:-1].repeat(np.diff(offsets))
+        of_x, of_weight = [], []
+        for lag, tap in enumerate(weight.T[::-1]):  # the last tap meets the current token
+            reached = of_sums * (place >= lag)
+            of_x.append(np.roll(reached, -lag, 2) * tap[:, None])
+            of_weight.insert(0, (reached * np.roll(x, lag, 2)).swapaxes(1, 2))
+        found = {"x": np.stack(of_x), "weight": stacked(weight, np.stack(of_weight, -1))}
+        if "bias" in inputs:
+            found["bias"] = stacked(inputs["bias"], of_sums.swapaxes(1, 2))
+        return found
 
-        with parity_unwarned():
-            return self._each_sequence(
-                trial.inputs, self.declared, convolve, trial.inputs["x"].dtype
-            )
+    def _call(self, trial: Trial) -> ConvInputs:
+        given = {name: trial.inputs.get(name) for name in ConvInputs._fields}
+        activation = "silu" if self.declared["activation"] == "silu" else None
+        padding = pools.padding_slot(self.declared)
+        return ConvInputs(**given | {"activation": activation, "padding_slot": padding})
+
+    def twin(self, trial: Trial, recipe: str) -> Arrays:
+        call = self._call(trial)
+        if call.state is None:
+            return {"out": _core.causal_conv1d(call)[0]}
+        state = call.state.copy()
+        return {"out": _core.causal_conv1d(call._replace(state=state))[0], "final_state": state}
 
     def promises(self, trial: Trial, recipe: str) -> bool:
-        return trial.dtype == trial.inputs["weight"].dtype.name and "bias" not in trial.inputs
+        call = self._call(trial)
+        return call.x.dtype == call.weight.dtype and not _core.conv_parity_gap(call)
 
-    def alternatives(self, outcome: Outcome) -> Iterator[Alternative]:
+    def inspect(self, inquiry: Inquiry) -> Label | None:
+        pooled = "state_indices" in inquiry.outcome.trial.inputs
+        return pools.label_of(self, inquiry, "state") if pooled else None
+
+    def alternatives(self, outcome: Outcome) -> Iterator[Alternative | Fit]:
+        yield from activations.alternatives("The sum goes", _ACTIVATIONS)
         yield from (Alternative(*slip) for slip in _SLIPS)

@@ -1,5 +1,6 @@
 """The gates of the gated delta rule, as the checker sees them."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -11,11 +12,11 @@ from lastbit._ops.gates.call import gdn_gates
 from lastbit._ops.gates.spec import GATES
 from lastbit._ops.tables.hf_config import ConfigLike
 from lastbit.checker._contract import PRECISIONS
-from lastbit.checker._op import SHARED_FEATURES, COutput, Need, named
+from lastbit.checker._op import COutput, Need, named
 from lastbit.checker._ops import simple
 from lastbit.checker._ops.gdn import raw_gates
 from lastbit.checker._ops.gdn.op import GatedDeltaRule
-from lastbit.checker._ops.simple import SimpleOp, widened
+from lastbit.checker._ops.simple import SimpleOp, widened, without_upstream
 from lastbit.checker._readings import (
     POSITIVE,
     Alternative,
@@ -27,10 +28,12 @@ from lastbit.checker._readings import (
 )
 from lastbit.checker._reference import UNIT_ROUNDOFF, Baseline
 from lastbit.checker._suite import common
-from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings
+from lastbit.checker._suite.factors import Choice, Factor, Level, Settings
 from lastbit.checker._trial import Arrays, Outcome, Trial
 
-_SPREADS = {"usual": 1.0, "wide": 12.0}
+# The standard deviations of a and b, of A_log and of dt_bias
+_SPREADS = {"usual": (1.0, 1.0, 1.0), "wide": (12.0, 1.0, 1.0), "trained": (2.0, 2.0, 8.0)}
+_SOFTPLUS = {"hf-hopper": "log1p", "kda": "log"}
 
 
 class GdnGates(SimpleOp):
@@ -39,23 +42,40 @@ class GdnGates(SimpleOp):
     c_outputs = (COutput("g", "a", "float32"), COutput("beta", "b"))
     outputs = ("g", "beta")
     positional = ("a", "b", "A_log", "dt_bias")
+    differentiable = positional
     read_only = ("A_log", "dt_bias")
     letters: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("a", "b", *outputs), "bth"),
         **dict.fromkeys(read_only, "h"),
     }
-    limits = ("heads",)
-    standard: ClassVar[Reading] = {"beta_factor": 1}
-    conventions: ClassVar[Mapping[str, Open]] = {"beta_factor": POSITIVE}
+    nouns: ClassVar[Mapping[str, str]] = {"-": "channel"}
+    limits = ("sizes", "heads")
+    standard: ClassVar[Reading] = {"beta_factor": 1, "lower_bound": 0}
+    conventions: ClassVar[Mapping[str, Open]] = {
+        "beta_factor": POSITIVE,
+        "lower_bound": Open(
+            "a negative number, or 0 for none",
+            lambda x: isinstance(x, int | float) and (x == 0 or POSITIVE.accepts(-x)),
+        ),
+    }
     features: ClassVar[Mapping[str, Need]] = {
         "float32_parameters": Need.OPTIONAL,
-        **{feature: need for feature, need in SHARED_FEATURES.items() if feature != "odd_sizes"},
+        "channel_gates": Need.OPT_IN,
+        **{feature: need for feature, need in simple.FEATURES.items() if feature != "odd_sizes"},
     }
-    recipes: ClassVar[Mapping[str, str]] = {"hf-hopper": "those of lastbit.gdn_gates"}
-    eager_recipes = ("hf-hopper",)
+    recipes: ClassVar[Mapping[str, str]] = {
+        "hf-hopper": "those of HF's GDN models, with torch's softplus",
+        "kda": "those of HF's KDA models, with log(1 + exp(x))",
+    }
+    eager_recipes = tuple(recipes)
+    extras = (*simple.EXTRAS, *({"backward": "yes", "values": f"huge-{x}"} for x in "ab"))
     suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
         name: (name,) for name in (*positional, *outputs)
     }
+
+    def validate(self) -> None:
+        if self.contract.sizes and not self.tries("channel_gates"):
+            raise ValueError("sizes: got some, wanted None unless supports has 'channel_gates'")
 
     @classmethod
     def like(cls, config: ConfigLike) -> dict[str, object]:
@@ -63,50 +83,80 @@ class GdnGates(SimpleOp):
 
     def factors(self) -> Iterator[Factor]:
         yield common.dtypes(self.contract.dtypes)
+        if self.tries("channel_gates"):  # then every case has them
+            yield simple.sizes(self, "with {} channels to a head", (32, 128), ())
         yield common.rows(self.tries("batches"))
         yield common.heads(self.contract.heads)
         yield simple.tokens()
-        text, blame = "with A_log and dt_bias in FP32", Blame("interface", "float32 parameters")
-        wide = Level("float32", text, blame, ("float32_parameters",))
-        yield Choice("parameters", (Level("same"), wide))
+        yield raw_gates.parameters()
         yield common.layouts()
-        text, blame = "on both sides of softplus's threshold", common.VALUE_RANGE
-        yield Choice("spread", (Level("usual"), Level("wide", text, blame)), hard=True)
+        yield from common.backward()
+        spreads = (
+            Level("usual"),
+            Level("wide", "on both sides of softplus's threshold", common.VALUE_RANGE),
+            Level("trained", "when A_log and dt_bias are far from 0", common.VALUE_RANGE),
+        )
+        yield Choice("spread", spreads, hard=True)
         yield from simple.hard_values(["a", "b"])
 
-    def allows(self, settings: Settings) -> bool:
+    def fits(self, settings: Settings) -> bool:
         return (
-            super().allows(settings)
-            and not settings["parameters"] == "float32" == settings["dtype"]
+            super().fits(settings) and not settings["parameters"] == "float32" == settings["dtype"]
         )
 
     def cost(self, s: Settings) -> float:
-        return int(s["rows"]) * int(s["heads"]) * int(s["tokens"]) / 32
+        return (
+            int(s["rows"]) * int(s["heads"]) * int(s["tokens"]) * (1 + int(s.get("size", 1))) / 64
+        )
 
     def draw(self, s: Settings) -> Arrays:
-        shape = tuple(int(s[name]) for name in ("rows", "tokens", "heads"))
+        *_, heads = shape = tuple(int(s[name]) for name in ("rows", "tokens", "heads"))
+        channels = [int(s["size"])] if "size" in s else []
+        spread, of_log, of_bias = _SPREADS[str(s["spread"])]
         random = partial(self.random, s, dtype=s["dtype"])
-        case = {name: random(name, shape, scale=_SPREADS[str(s["spread"])]) for name in "ab"}
         dtype = "float32" if s["parameters"] == "float32" else s["dtype"]
-        return case | {name: random(name, shape[2:], dtype=dtype) for name in self.read_only}
+        return {
+            "a": random("a", (*shape, *channels), scale=spread),
+            "b": random("b", shape, scale=spread),
+            "A_log": random("A_log", [heads], dtype=dtype, scale=of_log),
+            "dt_bias": random("dt_bias", [heads * math.prod(channels)], dtype=dtype, scale=of_bias),
+        }
+
+    def axes(self, name: str, inputs: Arrays) -> str:
+        by_channel = (
+            {"a": "bth-", "g": "bth-", "dt_bias": "-"} if self.tries("channel_gates") else {}
+        )
+        return by_channel.get(name) or super().axes(name, inputs)
+
+    def features_of(self, inputs: Arrays) -> Iterator[str]:
+        yield from super().features_of(inputs)
+        yield from ["channel_gates"] * self.tries("channel_gates")
+
+    def shrinkable(self, trial: Trial) -> str:
+        return "bt" if self.tries("channel_gates") else super().shrinkable(trial)
 
     def _through(self, gates: Any, trial: Trial, **options: Any) -> Arrays:
-        scale = number_in(self.declared, "beta_factor")
-        return named(gates(**trial.inputs, beta_scale=scale, **options), self.outputs)
+        options["beta_scale"] = number_in(self.declared, "beta_factor")
+        options["lower_bound"] = number_in(self.declared, "lower_bound") or None
+        return named(gates(**without_upstream(trial.inputs), **options), self.outputs)
 
-    def truth(self, trial: Trial) -> Arrays:
+    def forward(self, trial: Trial) -> Arrays:
         return self._through(self.spec.oracle, trial, progress=False)
+
+    def gradient_terms(self, trial: Trial) -> Arrays:
+        return raw_gates.gradient_terms(trial.inputs, self.declared)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         with parity_unwarned():
-            return self._through(gdn_gates, trial)
+            return self._through(gdn_gates, trial, softplus=_SOFTPLUS[recipe])
 
     def sound(self, trial: Trial) -> Iterator[Baseline]:
         def through_one() -> Arrays:
             """log(1 + exp(x)) and (1 + tanh(x / 2)) / 2 each err by a rounding of a sum near 1."""
-            g, beta = self.reference(trial).truth.values()
-            unit = UNIT_ROUNDOFF["float32"] / 2
-            return {"g": g - unit * np.exp(widened(trial.inputs["A_log"])), "beta": beta + unit}
+            g, beta = (self.reference(trial).truth[name] for name in self.outputs)
+            rate = np.exp(widened(trial.inputs["A_log"])).reshape(-1, *[1] * (g.ndim - beta.ndim))
+            unit, bound = UNIT_ROUNDOFF["float32"] / 2, number_in(self.declared, "lower_bound")
+            return {"g": g - unit * (bound or rate), "beta": beta + unit}
 
         yield from (*super().sound(trial), through_one)
 
@@ -125,12 +175,17 @@ class GdnGates(SimpleOp):
         )
 
     def result_dtype(self, trial: Trial, output: str) -> str:
-        return "float32" if output == "g" else trial.dtype
+        return "float32" if output == "g" else super().result_dtype(trial, output)
 
     def model(self, trial: Trial, reading: Reading) -> Arrays:
         gates = raw_gates.gates(trial.inputs, reading)
         return gates | {"beta": gates["beta"] * number_in(reading, "beta_factor")}
 
     def alternatives(self, outcome: Outcome) -> Iterator[Alternative | Fit]:
+        def bounded(size: float) -> Alternative:
+            text = f"g is {-size:.7g} sigmoid(exp(A_log) (a + dt_bias))"
+            return Alternative("lower_bound", -size, "convention", "gate form", text)
+
         yield from raw_gates.alternatives()
+        yield Fit(bounded, (1.0, 5.0))
         yield factor_fit("beta_factor", "beta factor", "beta is")

@@ -1,14 +1,16 @@
-"""The gates in FP64, under any reading of their formula, and that formula's inverse."""
+"""The gates in FP64 under any reading of their formula, its inverse, and its gradients."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from lastbit._base.arrays import Array, DTypeLike
-from lastbit.checker._ops.simple import sigmoid, widened
+from lastbit.checker._ops.activations import sigmoid, slope
+from lastbit.checker._ops.simple import widened
+from lastbit.checker._ops.terms import stacked
 from lastbit.checker._readings import Alternative, Fit, Reading, number_in
 from lastbit.checker._suite.factors import Blame, Choice, Level
-from lastbit.checker._trial import Arrays
+from lastbit.checker._trial import UPSTREAM, Arrays
 
 VANISHING = -120.0
 """Softplus and sigmoid of this are 0 in FP32."""
@@ -89,3 +91,23 @@ def gates(inputs: Arrays, reading: Reading) -> Arrays:
     if reading.get("lower_bound"):
         rate, step = -number_in(reading, "lower_bound"), sigmoid(rate * x)
     return {"g": -rate * step, "beta": b if "beta" in reading else sigmoid(b)}
+
+
+def gradient_terms(inputs: Arrays, reading: Reading) -> Arrays:
+    """Under the declared conventions, from the upstream gradients of g and beta."""
+    a, b, log, bias = (widened(inputs[name]) for name in ("a", "b", "A_log", "dt_bias"))
+    of_g, of_beta = (widened(inputs[UPSTREAM + name]) for name in ("g", "beta"))
+    shape = (*b.shape, -1)  # with an axis for the channels, if only of one
+    x = a.reshape(shape) + bias.reshape(len(log), -1)
+    rate, of_g = np.exp(log)[:, None], of_g.reshape(shape)
+    if bound := number_in(reading, "lower_bound"):
+        of_x = of_g * bound * rate * slope("sigmoid", rate * x)
+        of_log = of_x * x
+    else:
+        of_x, of_log = -of_g * rate * sigmoid(x), -of_g * rate * np.logaddexp(0, x)
+    return {
+        "a": stacked(a, of_x),
+        "b": of_beta * number_in(reading, "beta_factor") * slope("sigmoid", b),
+        "A_log": stacked(log, of_log.swapaxes(-1, -2)),
+        "dt_bias": stacked(bias, of_x),
+    }

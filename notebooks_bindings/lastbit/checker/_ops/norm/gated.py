@@ -7,22 +7,21 @@ from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.norm.call import gated_rms_norm
 from lastbit._ops.norm.spec import GATED_NORM
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import SHARED_FEATURES, COutput, Need
-from lastbit.checker._ops import simple
+from lastbit.checker._op import COutput, Need
+from lastbit.checker._ops import activations, simple
+from lastbit.checker._ops.activations import activated, slope
 from lastbit.checker._ops.gdn.op import GatedDeltaRule
-from lastbit.checker._ops.simple import sigmoid, widened
+from lastbit.checker._ops.simple import widened, without_upstream
 from lastbit.checker._readings import POSITIVE, Alternative, Fit, Open, Reading
 from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import Factor, Settings
-from lastbit.checker._trial import Arrays, Outcome, Trial
+from lastbit.checker._trial import UPSTREAM, Arrays, Outcome, Trial
 
 from .shared import EPSILON, FEATURES, Norm, normalised
 
+_ACTIVATIONS = ("silu", "sigmoid")
 # entry, value, kind, name, text
 _SLIPS = (
-    ("activation", "silu", "convention", "activation", "The gate goes through SiLU"),
-    ("activation", "sigmoid", "convention", "activation", "The gate goes through a sigmoid"),
-    ("activation", "none", "formula", "activation", "The gate has no activation"),
     ("order", "gate first", "formula", "gate order", "The gate is applied before the norm"),
     ("inputs", "swapped", "formula", "x and gate swapped", "x and the gate have changed places"),
 )
@@ -34,16 +33,18 @@ class GatedRmsNorm(Norm):
     c_outputs = (COutput("out", "x"),)
     outputs = ("out",)
     positional = ("x", "gate", "weight")
+    differentiable = positional
     read_only = ("weight",)
+    max_size = 8192
     letters: ClassVar[Mapping[str, str]] = dict.fromkeys(("x", "gate", "out"), "bth-") | {
         "weight": "-"
     }
     standard: ClassVar[Reading] = {"activation": "silu", "epsilon": EPSILON, "weight": "plain"}
     conventions: ClassVar[Mapping[str, tuple[object, ...] | Open]] = {
-        "activation": ("silu", "sigmoid"),
+        "activation": _ACTIVATIONS,
         "epsilon": POSITIVE,
     }
-    features: ClassVar[Mapping[str, Need]] = FEATURES | SHARED_FEATURES
+    features: ClassVar[Mapping[str, Need]] = FEATURES
     recipes: ClassVar[Mapping[str, str]] = {
         "step": "Qwen3.5's, which rounds the norm, and then its product with the weight",
         "wide": "FP32 throughout, then one cast",
@@ -60,12 +61,13 @@ class GatedRmsNorm(Norm):
 
     def factors(self) -> Iterator[Factor]:
         yield common.dtypes(self.contract.dtypes)
-        yield simple.sizes(self, "at a head size of {}", (128, 64), (96, 2, 17, 192, 256, 1000))
+        yield simple.sizes(self, "at a head size of {}", (128, 64, 256), (96, 2, 17, 192, 1000))
         yield common.rows(self.tries("batches"))
         yield common.heads(self.contract.heads)
         yield simple.tokens()
         yield from self.options()
         yield common.layouts()
+        yield from common.backward()
         yield from simple.hard_values(["x", "gate"])
 
     def cost(self, s: Settings) -> float:
@@ -83,11 +85,18 @@ class GatedRmsNorm(Norm):
         return super().adopt(inputs | flat)
 
     def _through(self, norm: Any, trial: Trial, **options: Any) -> Arrays:
-        inputs = trial.inputs | {"eps": self.eps_of(trial.inputs)}
+        inputs = without_upstream(trial.inputs) | {"eps": self.eps_of(trial.inputs)}
         return {"out": norm(**inputs, activation=self.declared["activation"], **options)}
 
-    def truth(self, trial: Trial) -> Arrays:
+    def forward(self, trial: Trial) -> Arrays:
         return self._through(self.spec.oracle, trial, progress=False)
+
+    def gradient_terms(self, trial: Trial) -> Arrays:
+        inputs, activation = trial.inputs, self.declared["activation"]
+        gate, upstream = widened(inputs["gate"]), widened(inputs[UPSTREAM + "out"])
+        norm = normalised(inputs["x"], inputs["weight"], 2, inputs, self.declared)
+        found = self.norm_terms(inputs, "x", "weight", upstream * activated(activation, gate))
+        return found | {"gate": upstream * norm * slope(activation, gate)}
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         with parity_unwarned():
@@ -97,13 +106,12 @@ class GatedRmsNorm(Norm):
         x, gate = trial.inputs["x"], trial.inputs["gate"]
         if "inputs" in reading:
             x, gate = gate, x
-        gate = widened(gate)
-        factors = {"silu": gate * sigmoid(gate), "sigmoid": sigmoid(gate), "none": gate}
-        factor = factors[str(reading["activation"])]
+        factor = activated(reading["activation"], widened(gate))
         if "order" in reading:
             x, factor = widened(x) * factor, 1
         return {"out": normalised(x, trial.inputs["weight"], 2, trial.inputs, reading) * factor}
 
     def alternatives(self, outcome: Outcome) -> Iterator[Alternative | Fit]:
+        yield from activations.alternatives("The gate goes", _ACTIVATIONS)
         yield from (Alternative(*slip) for slip in _SLIPS)
         yield from super().alternatives(outcome)

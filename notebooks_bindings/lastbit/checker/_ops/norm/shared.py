@@ -7,17 +7,22 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lastbit import _core
 from lastbit._base.arrays import Array, numpy_dtype
+from lastbit._base.profiles import DEFAULT_PROFILE
+from lastbit._ops.norm.operators import GatedNormInputs, GatedNormOptions
 from lastbit.checker._kernel import parameters_of
 from lastbit.checker._op import Need
+from lastbit.checker._ops import simple
 from lastbit.checker._ops.simple import SimpleOp, widened
+from lastbit.checker._ops.terms import stacked
 from lastbit.checker._readings import Alternative, Fit, Reading, number_in
 from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings
-from lastbit.checker._trial import Arrays, Outcome
+from lastbit.checker._trial import Arrays, Outcome, Trial
 
 EPSILON = 1e-6
 WEIGHTS = {"plain": "The weight is w", "one_plus": "The weight is 1 + w"}
-FEATURES = {"eps": Need.OPTIONAL, "float32_weights": Need.OPTIONAL}
+FEATURES = {"eps": Need.OPTIONAL, "float32_weights": Need.OPTIONAL, **simple.FEATURES}
 
 # entry, value, kind, name, text
 _SLIPS = (
@@ -43,8 +48,13 @@ class Norm(SimpleOp):
     limits = ("sizes", "heads")
     own_factors = ("x", "inputs", "q", "k")  # to a norm, a factor on these is another epsilon
     headroom = 2
-    extras: ClassVar[tuple[Settings, ...]] = tuple(
-        {"dtype": "float16", "values": f"huge-{name}"} for name in "xq"
+    extras: ClassVar[tuple[Settings, ...]] = (
+        *({"dtype": "float16", "values": f"huge-{name}"} for name in ("x", "gate", "q", "k")),
+        *simple.EXTRAS,
+        *({"backward": "yes", "values": f"tiny-{name}"} for name in "xq"),
+        {"backward": "yes", "values": "huge-gate"},
+        {"backward": "yes", "eps": "0.25"},
+        {"backward": "yes", "size": "64x16"},
     )
 
     def options(self) -> Iterator[Factor]:
@@ -54,8 +64,8 @@ class Norm(SimpleOp):
         wide = Level("float32", "with FP32 weights", blame, ("float32_weights",))
         yield Choice("weights", (Level("same"), wide))
 
-    def allows(self, s: Settings) -> bool:
-        return super().allows(s) and not s["weights"] == "float32" == s["dtype"]
+    def fits(self, s: Settings) -> bool:
+        return super().fits(s) and not s["weights"] == "float32" == s["dtype"]
 
     def weight(self, s: Settings, name: str, size: int) -> Array:
         """Its factors lie around 1 and differ much, so that a misplaced one shows."""
@@ -77,6 +87,24 @@ class Norm(SimpleOp):
         ):
             arguments = arguments | {"eps": self.eps_of(arguments)}
         return super().returned(fn, arguments)
+
+    def promises(self, trial: Trial, recipe: str) -> bool:
+        """Both norms have one envelope, which goes by the size and the stride of the last axis."""
+        x = trial.inputs[self.positional[0]]
+        row = np.ones(x.shape[-1], x.dtype)
+        options = GatedNormOptions(EPSILON, "silu", "wide", DEFAULT_PROFILE)
+        _, gap = _core.gated_rms_norm(GatedNormInputs(row, row, row), options)
+        return not gap and trial.layout not in ("spaced", "columns")
+
+    def norm_terms(self, inputs: Arrays, name: str, weight: str, upstream: Array) -> Arrays:
+        """The gradient terms of the input `name` and of its `weight`, from the gradient of the
+        weighted norm."""
+        x, factor = widened(inputs[name]), widened(inputs[weight])
+        inverse = 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + self.eps_of(inputs))
+        unit = x * inverse
+        direct = upstream * (factor + (self.declared["weight"] == "one_plus")) * inverse
+        along = unit * np.mean(direct * unit, -1, keepdims=True)
+        return {name: stacked(x, direct, -along), weight: stacked(factor, upstream * unit)}
 
     def alternatives(self, outcome: Outcome) -> Iterator[Alternative | Fit]:
         def epsilon(number: float) -> Alternative:

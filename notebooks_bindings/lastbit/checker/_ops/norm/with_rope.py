@@ -2,29 +2,34 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
+
+import numpy as np
 
 from lastbit._base.arrays import Array
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.norm.call import norm_rope
 from lastbit._ops.norm.spec import NORM_ROPE
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import SHARED_FEATURES, COutput, Need, named
+from lastbit.checker._op import COutput, Need, named
 from lastbit.checker._ops import simple
 from lastbit.checker._ops.rope import readings as rope_readings
 from lastbit.checker._ops.rope import suite as rope_suite
 from lastbit.checker._ops.rope.op import Rope
+from lastbit.checker._ops.simple import without_upstream
 from lastbit.checker._readings import POSITIVE, Alternative, Fit, Open, Reading
 from lastbit.checker._reference import Baseline
+from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import DRAW, Factor, Settings, size_of
-from lastbit.checker._trial import Arrays, Outcome, Trial
+from lastbit.checker._trial import GRADIENT, Arrays, Outcome, Trial
 
 from .shared import EPSILON, FEATURES, WEIGHTS, Norm, normalised
 
 # entry, value, kind, name, text
 _SLIPS = (
     ("order", "rope first", "formula", "norm order", "RoPE is applied before the norm's weight"),
+    *(("no norm", x, "formula", "no norm", f"{x} skips the norm and its weight") for x in "qk"),
     ("weights", "q", "indexing", "weights mixed up", "k gets q's weight"),
     ("weights", "k", "indexing", "weights mixed up", "q gets k's weight"),
     ("weights", "swapped", "indexing", "weights mixed up", "The two weights have changed places"),
@@ -39,7 +44,9 @@ class NormRope(Norm):
     c_outputs = (COutput("q_out", "q"), COutput("k_out", "k"))
     outputs = Rope.outputs
     positional = ("q", "k", "q_weight", "k_weight", "cos", "sin")
+    differentiable = positional[:4]
     read_only = positional[2:]
+    max_size = 512
     letters: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("q", "q_out"), "bht-"),
         **dict.fromkeys(("k", "k_out"), "bgt-"),
@@ -50,12 +57,14 @@ class NormRope(Norm):
     conventions: ClassVar[Mapping[str, tuple[object, ...] | Open]] = {
         "weight": tuple(reversed(WEIGHTS)),
         "epsilon": POSITIVE,
+        **Rope.conventions,
     }
+    forms = Rope.forms
+    shown_with = Rope.shown_with
     features: ClassVar[Mapping[str, Need]] = {
         "model_layout": Need.REQUIRED,
         "partial_width": Need.OPTIONAL,
         **FEATURES,
-        **SHARED_FEATURES,
     }
     recipes: ClassVar[Mapping[str, str]] = {
         "wide": "Qwen3.5's, which rounds once before eager's RoPE",
@@ -69,8 +78,21 @@ class NormRope(Norm):
     }
     renamed = Rope.renamed
 
+    @cached_property
+    def _rope(self) -> Rope:
+        own = tuple(item for item in self.contract.conventions if item[0] in Rope.conventions)
+        return Rope(replace(self.contract, conventions=own))
+
+    @property
+    def _head_axis(self) -> int:
+        return self.axes("q", {}).index("h")
+
     def validate(self) -> None:
-        Rope(replace(self.contract, conventions=()))
+        self._rope.validate()
+
+    def axes(self, name: str, inputs: Arrays) -> str:
+        by_head = name in ("q", "k", *self.outputs)
+        return self._rope.axes(name, inputs) if by_head else super().axes(name, inputs)
 
     @classmethod
     def like(cls, config: ConfigLike) -> dict[str, object]:
@@ -79,11 +101,12 @@ class NormRope(Norm):
     def factors(self) -> Iterator[Factor]:
         yield from (factor for factor in rope_suite.factors(self) if factor.name in _AS_ROPE)
         yield from self.options()
+        yield from common.backward()
         yield from simple.hard_values(["q", "k"])
 
-    def allows(self, s: Settings) -> bool:
+    def fits(self, s: Settings) -> bool:
         shared = s["tables"] == "shared"
-        return super().allows(s) and not (shared and (s["rows"] == 1 or s["layout"] == "far"))
+        return super().fits(s) and not (shared and (s["rows"] == 1 or s["layout"] == "far"))
 
     def cost(self, s: Settings) -> float:
         return int(s["rows"]) * int(s["heads"]) * int(s["tokens"]) * size_of(s)[0] / 64
@@ -96,23 +119,45 @@ class NormRope(Norm):
         weights = {name: self.weight(s, name, size_of(s)[0]) for name in ("q_weight", "k_weight")}
         return case | weights | self.eps_keyword(s)
 
-    def _through(self, fused: Any, trial: Trial, **options: Any) -> Arrays:
-        inputs = trial.inputs | {"eps": self.eps_of(trial.inputs)}
-        one_plus = self.declared["weight"] == "one_plus"
-        return named(fused(**inputs, one_plus_weight=one_plus, **options), self.outputs)
+    def _through(self, fused: Any, inputs: Arrays, **options: Any) -> tuple[Array, Array]:
+        options["one_plus_weight"] = self.declared["weight"] == "one_plus"
+        inputs = without_upstream(inputs) | {"eps": self.eps_of(inputs)}
+        q, k = fused(**inputs, unsqueeze_dim=self._head_axis, **options)
+        return q, k
 
-    def truth(self, trial: Trial) -> Arrays:
-        return self._through(self.spec.oracle, trial, progress=False)
+    def _normalised(self, fused: Any, trial: Trial, **options: Any) -> Trial:
+        """RoPE's case, in which q and k have been through the norm and turned by an angle of 0."""
+        sin = np.zeros_like(trial.inputs["sin"], shape=(*trial.inputs["sin"].shape[:2], 2))
+        q, k = self._through(
+            fused, trial.inputs | {"cos": np.ones_like(sin), "sin": sin}, **options
+        )
+        return replace(trial, inputs=without_upstream(trial.inputs) | {"q": q, "k": k})
+
+    def forward(self, trial: Trial) -> Arrays:
+        return self._rope.truth(self._normalised(self.spec.oracle, trial, progress=False))
+
+    def gradient_terms(self, trial: Trial) -> Arrays:
+        turned_back, found = self._rope.truth(trial), {}
+        for name in "qk":
+            upstream = turned_back[GRADIENT + name]
+            found |= self.norm_terms(trial.inputs, name, f"{name}_weight", upstream)
+        return found
+
+    def _is_lastbits(self, trial: Trial, recipe: str) -> bool:
+        """Whether `lastbit.norm_rope` has this form. With wider weights, eager's `step` gives a
+        wider result."""
+        weights = {trial.inputs[name].dtype.name for name in ("q_weight", "k_weight")}
+        as_hf = dict(self._rope.contract.conventions).keys() <= {"layout"}
+        return as_hf and (recipe == "wide" or weights == {trial.dtype})
 
     def promises(self, trial: Trial, recipe: str) -> bool:
-        """With wider weights, eager's `step` gives a wider result, which lastbit does not."""
-        weights = (trial.inputs[name].dtype.name for name in ("q_weight", "k_weight"))
-        return recipe == "wide" or set(weights) == {trial.dtype}
+        return self._is_lastbits(trial, recipe) and super().promises(trial, recipe)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
-        rounding = recipe if self.promises(trial, recipe) else "wide"
         with parity_unwarned():
-            return self._through(norm_rope, trial, rounding=rounding)
+            if self._is_lastbits(trial, recipe):
+                return named(self._through(norm_rope, trial.inputs, rounding=recipe), self.outputs)
+            return self._rope.twin(self._normalised(norm_rope, trial), "step")
 
     def sound(self, trial: Trial) -> list[Baseline]:
         return [partial(self.twin, trial, recipe) for recipe in ("step", "wide")]
@@ -126,12 +171,15 @@ class NormRope(Norm):
 
         def rotated(pair: Iterable[Array]) -> list[Array]:
             arrays = inputs | dict(zip("qk", pair, strict=True))
-            return list(rope_readings.model(arrays, reading, 1).values())
+            return list(rope_readings.model(arrays, reading, self._head_axis).values())
 
         def normed(pair: Iterable[Array]) -> list[Array]:
             weights = (inputs[f"{owner}_weight"] for owner in owners)
             return [
-                normalised(x, w, 1, inputs, reading) for x, w in zip(pair, weights, strict=True)
+                x
+                if name == reading.get("no norm")
+                else normalised(x, w, self._head_axis, inputs, reading)
+                for name, x, w in zip("qk", pair, weights, strict=True)
             ]
 
         pair = inputs["q"], inputs["k"]
@@ -141,4 +189,4 @@ class NormRope(Norm):
     def alternatives(self, outcome: Outcome) -> Iterator[Alternative | Fit]:
         yield from (Alternative(*slip) for slip in _SLIPS)
         yield from super().alternatives(outcome)
-        yield from rope_readings.alternatives(True)
+        yield from self._rope.alternatives(outcome)

@@ -13,7 +13,7 @@ from lastbit.checker._contract import Contract
 from lastbit.checker._kernel import Function, one_line, parameters_of
 from lastbit.checker._op import SHARED_FEATURES, Need, Op
 from lastbit.checker._ops import simple
-from lastbit.checker._ops.simple import SimpleOp, is_float, widened
+from lastbit.checker._ops.simple import SimpleOp, is_float, widened, without_upstream
 from lastbit.checker._readings import Reading
 from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import DRAW, Blame, Choice, Factor, Level, Settings
@@ -67,7 +67,11 @@ class OwnOp(SimpleOp):
     }
     recipes: ClassVar[Mapping[str, str]] = {"reference": "the reference as written, on the CPU"}
     eager_recipes = ("reference",)
-    extras: ClassVar[tuple[Settings, ...]] = tuple({DRAW: 1000 + i} for i in range(_DRAWS))
+    extras: ClassVar[tuple[Settings, ...]] = (
+        *simple.EXTRAS,
+        *({DRAW: 1000 + i} for i in range(_DRAWS)),
+    )
+    max_size = 16384
     headroom = 8  # its sums may be of any length, and in any order
 
     def __reduce__(self) -> tuple[Callable[..., Op], tuple[Any, ...]]:
@@ -94,9 +98,8 @@ class OwnOp(SimpleOp):
         yield from common.backward() if self.differentiable else ()
         yield from simple.hard_values(self.floats, "value_range")
 
-    def allows(self, settings: Settings) -> bool:
-        with_nan = settings.get("backward") == "yes" and settings["nan"] != "none"
-        return super().allows(settings) and not with_nan
+    def claims_gradients(self) -> bool:
+        return True  # the definition does
 
     def cost(self, settings: Settings) -> float:
         return float(self.elements * np.prod([int(settings.get(n, 1)) for n in SIZES]) / 256)
@@ -104,15 +107,10 @@ class OwnOp(SimpleOp):
     def draw(self, settings: Settings) -> Arrays:
         given: dict[str, Any] = {n: int(x) for n, x in settings.items() if n in SIZES}
         given |= {n: values[int(settings[f"{n}-choice"])] for n, values in self.choices.items()}
-        case = call_generator(self.generate, given, str(settings["dtype"]), self.seed(settings))
-        if settings.get("backward") == "yes":
-            size = 2.0**-17 if settings["upstream"] == "tiny" else 1.0
-            for name, x in self.as_written(case).items():
-                upstream = self.random(settings, name, x.shape, dtype=x.dtype, scale=size)
-                case[UPSTREAM + name] = (
-                    np.ones_like(x) if settings["upstream"] == "sum" else upstream
-                )
-        return case
+        return call_generator(self.generate, given, str(settings["dtype"]), self.seed(settings))
+
+    def outputs_like(self, inputs: Arrays) -> Arrays:
+        return self.as_written(inputs)
 
     def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
         for name in self.floats:
@@ -135,10 +133,12 @@ class OwnOp(SimpleOp):
         inputs = {name: widened(x) if is_float(x) else x for name, x in trial.inputs.items()}
         return self._evaluated(inputs, in_float64())
 
+    def forward(self, trial: Trial) -> Arrays:
+        return self.truth(trial)
+
     def model(self, trial: Trial, reading: Reading) -> Arrays:
-        forward = {name: x for name, x in trial.inputs.items() if not name.startswith(UPSTREAM)}
         try:
-            return self.truth(replace(trial, inputs=forward))
+            return self.truth(replace(trial, inputs=without_upstream(trial.inputs)))
         except ValueError:  # the diagnosis has changed an input into what the reference refuses
             return {}
 
@@ -181,7 +181,7 @@ class OwnOp(SimpleOp):
 
     def result_dtype(self, trial: Trial, output: str) -> str:
         if output.startswith(GRADIENT):
-            return dtype_name(trial.inputs[output.removeprefix(GRADIENT)].dtype)
+            return super().result_dtype(trial, output)
         kinds = repr([getattr(x, "dtype", x) for x in trial.inputs.values()])
         if kinds not in self._result_dtypes:
             results = self.as_written(trial.inputs)

@@ -19,6 +19,7 @@ from lastbit._ops.rope.call import rope
 from lastbit._ops.tables.config import read_rope_config
 from lastbit._ops.tables.hf_config import ConfigLike
 from lastbit.checker._op import COutput, Inquiry, Label, Need, Op, named
+from lastbit.checker._ops import simple
 from lastbit.checker._ops.rope import readings as rope_readings
 from lastbit.checker._ops.rope.op import Rope
 from lastbit.checker._ops.simple import SimpleOp, widened
@@ -27,8 +28,8 @@ from lastbit.checker._ops.tables.op import RopeTables, angle_noise, ignored_spel
 from lastbit.checker._readings import Alternative, Reading
 from lastbit.checker._reference import MULTIPLE, UNIT_ROUNDOFF, Baseline
 from lastbit.checker._suite import common
-from lastbit.checker._suite.factors import Choice, Factor, Settings, size_of
-from lastbit.checker._trial import Arrays, Outcome, Trial
+from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings, size_of
+from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
 
 _PAIRINGS = {
     "half": "Lane i is paired with lane i + R/2",
@@ -59,6 +60,7 @@ class RopePositions(SimpleOp):
     c_outputs = (COutput("q_out", "q"), COutput("k_out", "k"))
     outputs = ("q_out", "k_out")
     positional = ("q", "k", "position_ids", "config")
+    differentiable = ("q", "k")
     read_only = ("position_ids",)
     # A lane counts as a head, so that each is a tile of its own: the noise in a fast pair's angle
     # would hide a slow pair that never turns.
@@ -68,12 +70,27 @@ class RopePositions(SimpleOp):
     limits = ("sizes", "heads")
     standard: ClassVar[Reading] = {"pairing": "half"}
     conventions: ClassVar[Mapping[str, tuple[object, ...]]] = {"pairing": tuple(_PAIRINGS)}
-    features: ClassVar[Mapping[str, Need]] = {**RopeTables.features, "model_layout": Need.REQUIRED}
+    features: ClassVar[Mapping[str, Need]] = {
+        **RopeTables.features,
+        "model_layout": Need.REQUIRED,
+        "shared_positions": Need.OPTIONAL,
+        "gradients": Need.OPTIONAL,
+    }
     recipes: ClassVar[Mapping[str, str]] = {
         name: f"lastbit.rope_tables, then {Rope.recipes[name]}" for name in ("step", "wide")
     }
     eager_recipes = ("step",)
-    extras = RopeTables.extras
+    extras = (
+        *RopeTables.extras,
+        *simple.EXTRAS,
+        {"backward": "yes", "scaling": "yarn"},
+        {"backward": "yes", "size": "256x64"},
+    )
+    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "outputs": outputs,
+        "q": ("q",),
+        "k": ("k",),
+    }
 
     @cached_property
     def _tables(self) -> RopeTables:
@@ -101,9 +118,14 @@ class RopePositions(SimpleOp):
                 yield factor
             if factor.name == "rows":
                 yield common.heads(self.contract.heads)
+        text, blame = "when all rows share their positions", Blame("indexing", "shared positions")
+        shared = Level("shared", text, blame, ("batches", "shared_positions"))
+        yield Choice("positions", (Level("by-row"), shared))
+        yield from common.backward()
 
-    def allows(self, settings: Settings) -> bool:
-        return self._tables.allows(settings)
+    def fits(self, settings: Settings) -> bool:
+        alone = settings["positions"] == "shared" and settings["rows"] == 1
+        return self._tables.allows(settings) and not alone
 
     def cost(self, settings: Settings) -> float:
         return self._tables.cost(settings) * (1 + int(settings["heads"]))
@@ -114,16 +136,16 @@ class RopePositions(SimpleOp):
         counts = zip("qk", self.contract.heads or (heads, key_heads), strict=True)
         how = {"dtype": settings["dtype"], "scale": 0.5}
         size = size_of(settings)[0]
-        return {n: self.random(settings, n, (rows, h, tokens, size), **how) for n, h in counts}
-
-    def build(self, settings: Settings) -> Arrays:
-        return self.draw(settings) | self._tables.build(settings)
+        case = {n: self.random(settings, n, (rows, h, tokens, size), **how) for n, h in counts}
+        shared: Settings = {"rows": 1} if settings["positions"] == "shared" else {}
+        return case | self._tables.build({**settings, **shared})
 
     def axes(self, name: str, inputs: Arrays) -> str:
         return self.letters.get(name) or self._tables.axes(name, inputs)
 
     def reach(self, trial: Trial) -> dict[str, int]:
-        return self._tables.reach(self._of_tables(trial)) | {"heads": trial.inputs["q"].shape[1]}
+        rows, heads = trial.inputs["q"].shape[:2]
+        return self._tables.reach(self._of_tables(trial)) | {"rows": rows, "heads": heads}
 
     def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
         for name in "qk":
@@ -144,7 +166,9 @@ class RopePositions(SimpleOp):
         )
 
     def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
-        return ignored_spelling(self, feature, outcome, call)
+        return ignored_spelling(self, feature, outcome, call) or super().declines(
+            feature, outcome, call
+        )
 
     def _of_tables(self, trial: Trial) -> Trial:
         return replace(trial, inputs={n: trial.inputs[n] for n in ("config", "position_ids")})
@@ -156,9 +180,17 @@ class RopePositions(SimpleOp):
         rotated = rotate(*arrays, table="pair", pairing=self.declared["pairing"], **how)
         return named(rotated, self.outputs)
 
-    def truth(self, trial: Trial) -> Arrays:
+    def forward(self, trial: Trial) -> Arrays:
         tables = self._tables.truth(self._of_tables(trial))
         return self._rotated(oracle.rope, trial, tables, progress=False)
+
+    def gradient_terms(self, trial: Trial) -> Arrays:
+        upstream = {name: trial.inputs[f"{UPSTREAM}{name}_out"] for name in "qk"}
+        tables = self._tables.truth(self._of_tables(trial))
+        back = self._rotated(
+            oracle.rope_backward, replace(trial, inputs=upstream), tables, progress=False
+        )
+        return {name: back[f"{name}_out"][None] for name in "qk"}
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         dtype = trial.dtype if recipe == "step" else "float32"
@@ -169,7 +201,8 @@ class RopePositions(SimpleOp):
         return []
 
     def entry_bound(self, trial: Trial, output: str, precision: str) -> Array:
-        x = trial.inputs[output[0]]
+        name = output.removeprefix(GRADIENT)[0]
+        x = trial.inputs[f"{UPSTREAM}{name}_out" if output.startswith(GRADIENT) else name]
         pairs = slips.pairs_of(trial.inputs, self._tables.declared)
         noise = MULTIPLE * angle_noise(pairs, "pair") + _ROUNDINGS * UNIT_ROUNDOFF[precision]
         size = np.abs(_as_complex(x, len(pairs.frequencies), self.declared)) * pairs.magnitude
@@ -192,12 +225,24 @@ class RopePositions(SimpleOp):
         yield from (x for x in self._tables.alternatives(outcome) if x.entry != "layout")
 
     def inspect(self, inquiry: Inquiry) -> Label | None:
-        """Each pair's cos + i sin is the factor that takes the heads of q nearest to q_out."""
-        trial, got = inquiry.outcome.trial, inquiry.outcome.results.get("q_out", np.empty(0))
-        if inquiry.miss.flaw not in ("", "bias") or np.shape(got) != trial.inputs["q"].shape:
+        trial, output = inquiry.outcome.trial, inquiry.miss.output
+        if output not in self.outputs or inquiry.miss.flaw not in ("", "bias"):
             return None
+        if inquiry.fits(
+            {n: x for n, x in self.model(trial, inquiry.reading).items() if n != output}
+        ):
+            for x in self.alternatives(inquiry.outcome):  # one of q and k may have a slip alone
+                expected = self.model(trial, {**inquiry.reading, x.entry: x.value})
+                if expected and inquiry.fits({output: expected[output]}):
+                    return Label(x.kind, x.name, f"{x.text}, for {output[0]} alone")
+        return self._from_tables(inquiry)
+
+    def _from_tables(self, inquiry: Inquiry) -> Label | None:
+        """A pair's cos + i sin is the factor that takes an input nearest to its result."""
+        trial, output = inquiry.outcome.trial, inquiry.miss.output
         pairs = read_rope_config(trial.inputs["config"]).width // 2
-        before, after = (_as_complex(x, pairs, inquiry.reading) for x in (trial.inputs["q"], got))
+        arrays = trial.inputs[output[0]], inquiry.outcome.results[output]
+        before, after = (_as_complex(x, pairs, inquiry.reading) for x in arrays)
         turn = (after * before.conj()).sum(1) / (before * before.conj()).sum(1)
         measured = Outcome(self._of_tables(trial), {"cos": turn.real, "sin": turn.imag})
         reading = {**inquiry.reading, "layout": "pair"}

@@ -1,0 +1,119 @@
+"""The rest of a layer, and the rule as servers call it, by each way into the checker."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+import lastbit as lb
+from lastbit._cli import main
+from zoo import layer
+
+QUIET = {"save_to": False, "progress": False, "quick": True}
+SERVER = {
+    "sizes": [(8, 4)],
+    "conventions": {"gate": "raw", "state_layout": "vk", "padding_slot": 0},
+    "supports": ("channel_gates", "state_pool", "token_states"),
+    "lacks": "l2norm",
+}
+CONV = {"supports": ("bias", "state", "state_pool", "packing", "empty_sequences")}
+
+
+def conv(x, weight, state=None, **options):
+    if state is None:
+        return lb.causal_conv1d(x, weight, **options)
+    return lb.causal_conv1d_update(x, state, weight, **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("op", "fn", "supports"),
+    [
+        ("gdn_gates", lb.gdn_gates, ["float32_parameters"]),
+        ("gdn_gates", partial(lb.gdn_gates, softplus="log"), ["channel_gates"]),
+        ("causal_conv1d", conv, CONV["supports"]),
+        ("gated_rms_norm", lb.gated_rms_norm, ["eps", "float32_weights"]),
+        ("norm_rope", lb.norm_rope, ["eps", "partial_width"]),
+        ("rope_positions", lb.rope_positions, ["yarn", "shared_positions"]),
+    ],
+)
+def test_lastbits_own_ops_pass_with_their_gradients(op, fn, supports, device):
+    dtypes = "bfloat16" if device == "cpu" else None
+    verdict = lb.check(op, fn, dtypes=dtypes, supports=supports, exact=True, device=device, **QUIET)
+    verdict.assert_ok()
+    assert any(row.output.startswith("grad_") for row in verdict.accuracy)
+
+
+def test_other_bits_with_a_bias_are_not_eagers():
+    def late_bias(x, weight, bias=None):
+        return conv(x, weight) if bias is None else layer.conv()(x, weight, bias)
+
+    verdict = lb.check("causal_conv1d", late_bias, dtypes="bfloat16", exact=True, **QUIET)
+    assert [finding.name for finding in verdict.findings] == ["bits differ"]
+
+
+def test_a_config_gives_the_convolutions_channels():
+    sizes = {"key_head_dim": 32, "value_head_dim": 64, "num_key_heads": 2, "num_value_heads": 4}
+    config = {f"linear_{name}": n for name, n in sizes.items()} | {"dtype": "float32"}
+    verdict = lb.check("causal_conv1d", conv, like=config, **QUIET)
+    verdict.assert_ok()
+    assert verdict.coverage.largest["channels"] == 384
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("layer") / "liblayer.so"
+    source = Path(__file__).with_name("layer.c")
+    flags = ["-O1", f"-I{lb.get_include()}", "-shared", "-fPIC"]
+    subprocess.run(["cc", *flags, source, "-lm", "-o", path], check=True)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        *((op, {"sizes": 16}) for op in ("rope_positions", "norm_rope", "gated_rms_norm")),
+        ("gdn_gates", {}),
+        ("causal_conv1d", CONV),
+        ("gated_delta_rule", SERVER),
+    ],
+)
+def test_they_can_be_written_in_c(library, op, options):
+    lb.check(op, f"{library}:my_{op}", dtypes="float32", **options, **QUIET).assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("op", "flags", "spoiled"),
+    [
+        ("gdn_gates", "--supports channel_gates,gradients --sizes 4", "grad_A_log"),
+        ("causal_conv1d", "--supports state,state_pool,packing,gradients --sizes 8", "final_state"),
+        ("gated_rms_norm", "--supports gradients --sizes 8 --heads 2", "grad_weight"),
+        ("norm_rope", "--supports gradients --sizes 8 --heads 2", "grad_k"),
+        ("rope_positions", "--supports gradients,yarn --sizes 8 --heads 2", "q_out"),
+        (
+            "gated_delta_rule",
+            "--supports channel_gates,state_pool --sizes 8 --heads 2 "
+            "--convention gate=raw --convention state_dtype=bfloat16",
+            "final_state",
+        ),
+    ],
+)
+def test_they_are_checked_through_files_with_no_torch(
+    op, flags, spoiled, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.chdir(tmp_path)
+    export = ["cases", "export", op, "cases", "--quick", "--dtypes", "bfloat16"]
+    assert main([*export, *flags.split()]) == 0
+    verify = ["cases", "verify", "cases", "cases/oracle", "--json", "verdict.json"]
+    assert main(verify) == 0, capsys.readouterr().out
+    for path in Path("cases/oracle").iterdir():
+        results = safetensors.numpy.load_file(path)
+        if spoiled in results:
+            safetensors.numpy.save_file(results | {spoiled: 1.1 * results[spoiled]}, path)
+    assert main(verify) == 1
+    assert spoiled in json.loads(Path("verdict.json").read_text())["findings"][0]["evidence"]
