@@ -1,6 +1,19 @@
-"""The manual's examples run, its excerpts are current and its links lead somewhere."""
+"""The manual's examples run, its excerpts are current and its links lead somewhere.
 
+A page's fenced blocks are taken from top to bottom, in a new folder:
+
+    python          is run, in one namespace for the whole page
+    python NAME     is saved as that file
+    text output     is what the Python block before it printed
+    console         has commands after "$ ", which are run, and what they print
+
+In what is printed, "..." stands for any text, and all white space is alike.
+"""
+
+import doctest
 import re
+import shlex
+import subprocess
 import sys
 import textwrap
 import types
@@ -11,7 +24,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CPP_EXAMPLE = ROOT / "examples" / "cpp" / "main.cpp"
 
 
@@ -20,7 +33,7 @@ def parse(page):
 
 
 def blocks(page, language):
-    return [token for token in parse(page) if token.type == "fence" and token.info == language]
+    return [t for t in parse(page) if t.type == "fence" and t.info.split()[:1] == [language]]
 
 
 def each_page(language=None):
@@ -28,14 +41,38 @@ def each_page(language=None):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
+def assert_shows(shown, printed):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    assert doctest.OutputChecker().check_output(shown, printed, flags), f"It printed:\n{printed}"
+
+
+def run_console(text):
+    lines = text.splitlines(keepends=True)
+    python = shlex.quote(sys.executable)
+    script = [f'{name}() {{ {python} -m {name} "$@"; }}\n' for name in ("lastbit", "pytest")]
+    script += [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    result = subprocess.run(["bash", "-c", "".join(script)], stdout=subprocess.PIPE, text=True)
+    assert_shows("".join(line for line in lines if not line.startswith("$ ")), result.stdout)
+
+
 @each_page("python")
-def test_the_python_blocks_run_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_the_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for block in blocks(page, "python"):
-        lines_above = "\n" * (block.map[0] + 1)  # so that a traceback shows the page's own line
-        exec(compile(lines_above + block.content, page, "exec"), vars(module))
+    printed = ""
+    for block in (token for token in parse(page) if token.type == "fence"):
+        match block.info.split():
+            case ["python"]:
+                above = "\n" * (block.map[0] + 1)  # so that a traceback shows the page's own line
+                exec(compile(above + block.content, page, "exec"), vars(module))
+                printed = capsys.readouterr().out
+            case ["python", name]:
+                Path(name).write_text(block.content, encoding="utf-8")
+            case ["text", "output"]:
+                assert_shows(block.content, printed)
+            case ["console"]:
+                run_console(block.content)
 
 
 def test_the_cpp_blocks_are_excerpts_of_the_example():
