@@ -6,18 +6,18 @@ The exit code is 1 if a check fails. A check that cannot run here says so, and i
 import argparse
 import importlib.util
 import platform
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from lastbit import _core, cases
 from lastbit._base import eager, machine
+from lastbit._base.arrays import Array
+from lastbit._base.foreign import Keywords
 from lastbit._base.headers import get_include
-from lastbit._base.profiles import FLA_PROFILE, ParityWarning, profile_for
+from lastbit._base.profiles import FLA_PROFILE, parity_unwarned, profile_for
 from lastbit._evidence import fla, recorded
 from lastbit._evidence.recorded import Entry, digest
 from lastbit._ops.gdn.call import chunk_gated_delta_rule, recurrent_gated_delta_rule
@@ -89,14 +89,14 @@ def _recorded_checks(profile: str, no_gpu: str, no_kernels: str) -> Iterator[Che
     yield Check("HF eager on this GPU has them too", trials(_eager_holds, "cuda"), absent or no_gpu)
 
 
-def _is_invariant(rule: Callable[..., Any], device: str | None) -> bool:
+def _is_invariant(rule: Callable[..., tuple[Array, Array]], device: str | None) -> bool:
     """In a batch and packed, each sequence has the bits that the CPU gives it alone."""
     batch, tokens = 6, 70  # alone and together, they fall on either side of eager's thresholds
     case = cases.gated_delta_rule(batch=batch, tokens=tokens, key_size=64, with_state=True)
     state = case["initial_state"]
     arrays = {name: case[name] for name in ("q", "k", "v", "g", "beta")}
 
-    def run(inputs: dict[str, Any], device: str | None) -> Any:
+    def run(inputs: Keywords, device: str | None) -> tuple[Array, Array]:
         inputs = inputs if device is None else cases.to_torch(inputs, device)
         return rule(
             **inputs, output_final_state=True, use_qk_l2norm_in_kernel=True, profile=_INVARIANT
@@ -152,8 +152,7 @@ def run(_: argparse.Namespace) -> int:
     no_gpu = "" if gpu else "needs a GPU and torch"
     no_kernels = no_gpu or ("" if _core.built_with_cuda else "needs a build with CUDA")
     sections: dict[str, Iterator[Check]] = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ParityWarning)  # the checks find out for themselves
+    with parity_unwarned():  # the checks find out for themselves
         for profile in recorded.RECORDED_PROFILES:
             made = recorded.load(profile).versions
             peers = " and ".join(

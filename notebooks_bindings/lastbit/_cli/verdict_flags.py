@@ -5,10 +5,10 @@ import contextlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from lastbit._base.files import prepare_file, write_text
-from lastbit.checker._contract import PRECISIONS
+from lastbit._base.foreign import Foreign, Keywords
+from lastbit.checker._contract import KEYWORDS, PRECISIONS
 from lastbit.checker._loading import attribute
 from lastbit.checker._op import Op
 from lastbit.checker._ops import OPS, class_of
@@ -36,7 +36,7 @@ def _sizes(text: str) -> list[int | tuple[int, ...]]:
     return [_size(word) for word in _words(text)]
 
 
-def _convention(text: str) -> tuple[str, Any]:
+def _convention(text: str) -> tuple[str, object]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise argparse.ArgumentTypeError(f"got {text!r}, wanted NAME=VALUE")
@@ -51,7 +51,7 @@ def op_in(text: str | None) -> type[Op] | None:
     if text is None:
         return None
     with contextlib.redirect_stdout(sys.stderr):  # what its module prints must not spoil the JSON
-        found: Any = attribute("op", text) if ":" in text else text
+        found: Foreign = attribute("op", text) if ":" in text else text
     return class_of(found)
 
 
@@ -90,20 +90,9 @@ def add_contract(parser: argparse.ArgumentParser, *, calls: bool) -> "argparse._
     return group
 
 
-def contract_in(arguments: argparse.Namespace) -> dict[str, Any]:
-    names: tuple[str, ...] = (
-        "dtypes",
-        "sizes",
-        "heads",
-        "supports",
-        "lacks",
-        "precision",
-        "exact",
-        "seed",
-    )
-    names += ("like", "quick")
-    conventions = arguments.convention and dict(arguments.convention)
-    return {name: getattr(arguments, name) for name in names} | {"conventions": conventions}
+def contract_in(arguments: argparse.Namespace) -> Keywords:
+    given = {name: x for name, x in vars(arguments).items() if name in KEYWORDS}
+    return given | {"conventions": arguments.convention and dict(arguments.convention)}
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:

@@ -3,13 +3,12 @@
 import ctypes
 import functools
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from lastbit._base.arrays import Array, dtype_name, is_tensor, numpy_dtype
+from lastbit._base.arrays import Array, DTypeLike, dtype_name, is_tensor, numpy_dtype
+from lastbit._base.foreign import Fields, Foreign, Keywords
 from lastbit._base.headers import get_include
 from lastbit._ops.tables.config import read_rope_config
 
@@ -18,7 +17,7 @@ from ._contract import one_of
 from ._kernel import Description, Handling, ThisProcess
 from ._op import Op, WrongReturnError
 
-_FIELD_TYPES: dict[str, Any] = {
+_FIELD_TYPES: dict[str, type] = {
     "size_t": ctypes.c_size_t,
     "int64_t": ctypes.c_int64,
     "double": ctypes.c_double,
@@ -56,7 +55,7 @@ class _CArray(ctypes.Structure):
 def _struct(name: str) -> type[ctypes.Structure]:
     """The header's struct lastbit_`name`."""
 
-    def field_type(c_type: str) -> Any:
+    def field_type(c_type: str) -> type:
         if pointee := re.fullmatch(r"const lastbit_(\w+)\*", c_type):
             return ctypes.POINTER(_CArray if pointee[1] == "array" else _struct(pointee[1]))
         return _FIELD_TYPES[c_type]
@@ -67,10 +66,10 @@ def _struct(name: str) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-def _filled(name: str, values: Mapping[str, Any]) -> Any:
+def _filled(name: str, values: Fields) -> Foreign:
     """A pointer to such a struct, which keeps alive what its fields point to. None leaves a 0."""
     struct = _struct(name)
-    types: dict[str, Any] = {field[0]: field[1] for field in struct._fields_}
+    types: Keywords = {field[0]: field[1] for field in struct._fields_}
     made = struct(ctypes.sizeof(struct))
     for field, x in values.items():
         if x is None:
@@ -85,7 +84,7 @@ def _filled(name: str, values: Mapping[str, Any]) -> Any:
     return ctypes.pointer(made)
 
 
-def _c_config(config: dict[str, Any], position_ids: Array) -> Any:
+def _c_config(config: Keywords, position_ids: Array) -> Foreign:
     parsed = read_rope_config(config, positions=position_ids)
     kinds = {"rope_type": f"rope_{parsed.rope_type}", "mrope": f"mrope_{parsed.mrope}"}
     constants = {field: _constant(name) for field, name in kinds.items()}
@@ -135,7 +134,7 @@ class CFunction(ThisProcess):
         kind = one_of("device", str(handling.device or "cpu").partition(":")[0], ("cpu", "cuda"))
         return super().prepare(op, handling._replace(arrays="numpy" if kind == "cpu" else "torch"))
 
-    def _plain(self, *leading: Any, **options: Any) -> Array | list[Array]:
+    def _plain(self, *leading: Foreign, **options: Foreign) -> Array | list[Array]:
         """An op that has `c_outputs`. Its leading arguments are the first fields of its struct."""
         fields = [field[0] for field in _struct(f"{self._op.name}_call")._fields_]
         names = [name for name in fields if name not in ("size", "message")]
@@ -150,7 +149,7 @@ class CFunction(ThisProcess):
         """C has no defaults, and a kernel without one for eps is always given it."""
         return self._plain(*leading, eps=eps)
 
-    def _rope_tables(self, config: dict[str, Any], position_ids: Array, dtype: Any) -> list[Array]:
+    def _rope_tables(self, config: Keywords, position_ids: Array, dtype: DTypeLike) -> list[Array]:
         inputs = {"config": _c_config(config, position_ids), "position_ids": position_ids}
         entries = inputs["config"].contents.width // (1 + (self._op.declared["layout"] == "pair"))
         table = np.empty((*position_ids.shape[-2:], entries), numpy_dtype(dtype))
@@ -182,7 +181,7 @@ class CFunction(ThisProcess):
         unwritten = np.full(like.shape, np.nan, numpy_dtype(dtype or dtype_name(like.dtype)))
         return _layouts.place(unwritten, "guarded", self._device)
 
-    def _call(self, inputs: Mapping[str, Any], **outputs: _layouts.Placed) -> list[Array]:
+    def _call(self, inputs: Fields, **outputs: _layouts.Placed) -> list[Array]:
         message = ctypes.create_string_buffer(_constant("message_size"))
         fields = {**inputs, **{name: out.array for name, out in outputs.items()}}
         fields["message"] = ctypes.cast(message, ctypes.c_char_p)

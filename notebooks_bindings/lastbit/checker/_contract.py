@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
 from lastbit._base.arrays import dtype_name
+from lastbit._base.foreign import Fields, Foreign, Keywords
 from lastbit._ops.tables.hf_config import ConfigLike, text_model
 
 from ._readings import Open, Reading
@@ -29,7 +30,7 @@ class Contract:
     heads: tuple[int, int] | None = None
     max_tokens: int | None = None
     token_multiple: int | None = None
-    conventions: tuple[tuple[str, Any], ...] = ()
+    conventions: tuple[tuple[str, Hashable], ...] = ()
     supports: tuple[str, ...] = ()
     lacks: tuple[str, ...] = ()
     inplace: bool = False
@@ -38,10 +39,13 @@ class Contract:
     seed: int = 0
     quick: bool = False
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Keywords:
         """The keywords that give this contract again, fit for JSON."""
         options = asdict(self) | {"conventions": dict(self.conventions)}
         return options | {"sizes": self.sizes or None}
+
+
+KEYWORDS = (*(field.name for field in fields(Contract)), "like")
 
 
 class Terms(Protocol):
@@ -53,14 +57,14 @@ class Terms(Protocol):
     max_size: ClassVar[int]
     standard: ClassVar[Reading]
     conventions: ClassVar[Mapping[str, tuple[Hashable, ...] | Open]]
-    features: ClassVar[Mapping[str, Any]]
+    features: ClassVar[Fields]
     recipes: ClassVar[Mapping[str, str]]
 
     @classmethod
     def like(cls, config: ConfigLike) -> dict[str, object]: ...
 
 
-def one_of(name: str, value: Any, allowed: Iterable[Any]) -> Any:
+def one_of(name: str, value: Foreign, allowed: Iterable[object]) -> Foreign:
     choices = list(allowed)
     if value not in choices:
         wanted = f"one of {', '.join(map(str, choices))}" if choices else "none for this op"
@@ -68,7 +72,7 @@ def one_of(name: str, value: Any, allowed: Iterable[Any]) -> Any:
     return value
 
 
-def _integer(name: str, value: Any, low: int, high: int) -> int:
+def _integer(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name}: got {value!r}, wanted an integer")
     if not low <= value <= high:
@@ -76,14 +80,14 @@ def _integer(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def _pair(name: str, value: Any, high: int) -> tuple[int, int]:
+def _pair(name: str, value: object, high: int) -> tuple[int, int]:
     both = value if isinstance(value, tuple | list) else (value, value)
     if len(both) != 2:
         raise ValueError(f"{name}: got {value!r}, wanted an integer or a pair of them")
     return _integer(name, both[0], 1, high), _integer(name, both[1], 1, high)
 
 
-def _several(name: str, value: Any, *, empty: bool = True) -> list[Any]:
+def _several(name: str, value: object, *, empty: bool = True) -> list[Foreign]:
     """A lone value counts as a list of one."""
     values = list(value) if isinstance(value, tuple | list | set | frozenset | range) else [value]
     if not values and not empty:
@@ -91,7 +95,7 @@ def _several(name: str, value: Any, *, empty: bool = True) -> list[Any]:
     return sorted(values, key=str) if isinstance(value, set | frozenset) else values
 
 
-def _conventions(op: type[Terms], given: Any) -> tuple[tuple[str, Any], ...]:
+def _conventions(op: type[Terms], given: object) -> tuple[tuple[str, Hashable], ...]:
     if not isinstance(given, Mapping):
         raise TypeError(f"conventions: got {type(given).__name__}, wanted a dict")
     for name, value in given.items():
@@ -108,11 +112,11 @@ def _dtype_of(config: ConfigLike) -> object:
     return model.get("dtype", model.get("torch_dtype"))
 
 
-def contract_of(op: type[Terms], options: Mapping[str, Any]) -> Contract:
+def contract_of(op: type[Terms], options: Fields) -> Contract:
     """Checks the user's keywords. None stands for the default."""
     for name in options:
-        if name not in (known := [*(f.name for f in fields(Contract)), "like"]):
-            raise TypeError(f"got the keyword {name!r}, wanted one of {', '.join(known)}")
+        if name not in KEYWORDS:
+            raise TypeError(f"got the keyword {name!r}, wanted one of {', '.join(KEYWORDS)}")
     given = {name: value for name, value in options.items() if value is not None}
     if (config := given.pop("like", None)) is not None:
         given = {"dtypes": _dtype_of(config) or op.default_dtypes} | op.like(config) | given

@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lastbit import _core
 from lastbit._base.arrays import FLOAT_DTYPES, Array, numpy_dtype, to_numpy
 from lastbit._base.files import make_folder
-from lastbit._base.host import unwinding_on_signals
+from lastbit._base.foreign import Foreign, Keywords
+from lastbit._base.host import in_default_environment, unwinding_on_signals
 from lastbit._base.progress import Progress, reporting
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
@@ -54,7 +54,7 @@ def _exported(op: Op) -> list[Trial]:
     return [*trials.values(), replace(again, settings=None)]
 
 
-def _described(arrays: Arrays, dtypes: Mapping[str, str] | None = None) -> dict[str, Any]:
+def _described(arrays: Arrays, dtypes: Mapping[str, str] | None = None) -> Keywords:
     return {
         name: {"dtype": dtypes[name] if dtypes else x.dtype.name, "shape": list(x.shape)}
         for name, x in arrays.items()
@@ -62,16 +62,14 @@ def _described(arrays: Arrays, dtypes: Mapping[str, str] | None = None) -> dict[
     }
 
 
-def _write_case(op: Op, trial: Trial, folder: Path, stages: bool) -> dict[str, Any]:
+def _write_case(op: Op, trial: Trial, folder: Path, stages: bool) -> Keywords:
     """Writes one case's files, and returns its entry in the manifest."""
-    kinds = ["inputs", "oracle", "twin"]
     truth = op.reference(trial).truth
     recipe = op.contract.exact if isinstance(op.contract.exact, str) else op.eager_recipes[0]
     answers = {"oracle": truth, "twin": op.twin(trial, recipe)}
     if stages and (intermediates := op.stages(trial)):
-        kinds.append("stages")
         answers["stages"] = intermediates
-    files = {kind: f"{kind}/{trial.name}.safetensors" for kind in kinds}
+    files = {kind: f"{kind}/{trial.name}.safetensors" for kind in ("inputs", *answers)}
     notes = {"trial": trial.notes(), "contract": op.contract.options()}
     case = Case(op.name, trial.name, trial.inputs, notes)
     case_file.write(folder / files["inputs"], case)
@@ -87,6 +85,7 @@ def _write_case(op: Op, trial: Trial, folder: Path, stages: bool) -> dict[str, A
     }
 
 
+@in_default_environment
 def export_cases(
     op: OpLike,
     directory: PathLike,
@@ -94,7 +93,7 @@ def export_cases(
     stages: bool = False,
     cases: Cases = (),
     progress: Progress = True,
-    **contract: Any,
+    **contract: Foreign,
 ) -> Path:
     """Writes the suite into a new or empty folder, and returns the path of its manifest.
 
@@ -118,7 +117,7 @@ def export_cases(
         raise FileExistsError(
             f"directory: got {directory}, which is in use; wanted a new or empty one"
         )
-    with np.errstate(all="ignore"), reporting(progress, "exporting") as report:
+    with reporting(progress, "exporting") as report:
         trials = _exported(checked) + user_trials(checked, cases)
         untested = checked.left_out() | _not_exported(checked)
         make_folder("directory's parent", folder.parent)
@@ -131,20 +130,16 @@ def export_cases(
                 entries.append(_write_case(checked, trial, Path(scratch), stages))
                 if report:
                     report(len(entries) / len(trials))
-            header = {
+            manifest = {
                 "format": FORMAT,
                 "version": VERSION,
                 "lastbit": _core.version,
                 "op": checked.name,
-            }
-            body = {
                 "contract": checked.contract.options(),
                 "not_tested": untested,
                 "cases": entries,
             }
-            Path(scratch, MANIFEST).write_text(
-                json.dumps(header | body, indent=1), encoding="utf-8"
-            )
+            Path(scratch, MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
             folder.mkdir(exist_ok=True)
             # The manifest goes last: a folder that has one is whole.
             for name in sorted(os.listdir(scratch), key=lambda name: name == MANIFEST):
@@ -164,7 +159,7 @@ def _not_exported(op: Op) -> dict[str, str]:
     return reasons
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_manifest(path: Path) -> Keywords:
     try:
         manifest = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -229,13 +224,13 @@ def _read_results(op: Op, trial: Trial, folder: Path) -> Arrays:
     results = {}
     for name, (source, x) in found.items():
         shape = truth[name].shape
-        turned = [(*shape[:2], *shape[:1:-1])] * (
-            name == "final_state"
-        )  # a convention, to be named
-        results[name] = _as_result(source, x, op.result_dtype(trial, name), [shape, *turned])
+        # A transposed state is a convention, which the diagnosis names.
+        shapes = [shape, (*shape[:2], *shape[:1:-1])] if name == "final_state" else [shape]
+        results[name] = _as_result(source, x, op.result_dtype(trial, name), shapes)
     return op.tidy(trial, results)
 
 
+@in_default_environment
 def verify_cases(
     directory: PathLike,
     outputs: PathLike,
@@ -259,7 +254,7 @@ def verify_cases(
         raise type(error)(f"{Path(directory, MANIFEST)}: {error}") from None
     saver = Saver(save_to, None)
     outcomes = []
-    with np.errstate(all="ignore"), reporting(progress, "verifying") as report:
+    with reporting(progress, "verifying") as report:
         advance = report or (lambda _: None)
         for name in manifest["cases"]:
             path = Path(directory, "inputs", f"{name}.safetensors")

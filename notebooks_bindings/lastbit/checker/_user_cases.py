@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from lastbit._base.arrays import is_tensor, to_numpy
+from lastbit._base.foreign import Fields
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
 
@@ -15,7 +16,7 @@ from ._contract import PRECISIONS, one_of
 from ._op import Op
 from ._trial import Trial
 
-Cases: TypeAlias = Iterable[PathLike | Case | Mapping[str, Any]]
+Cases: TypeAlias = Iterable[PathLike | Case | Fields]
 
 MAX_CASE_ELEMENTS = 2**28
 
@@ -54,9 +55,7 @@ def user_trials(op: Op, cases: Cases) -> list[Trial]:
     return trials
 
 
-def _user_trial(
-    op: Op, name: str, given: Mapping[str, Any], recipe: Mapping[str, Any] | None
-) -> Trial:
+def _user_trial(op: Op, name: str, given: Fields, recipe: Fields | None) -> Trial:
     arrays = {n: to_numpy(x) for n, x in given.items() if is_tensor(x) or isinstance(x, np.ndarray)}
     sizes = [x.size for x in arrays.values()]
     if 0 in sizes or sum(sizes) > MAX_CASE_ELEMENTS:

@@ -8,13 +8,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lastbit import _core
 from lastbit._base.compare import compare
+from lastbit._base.foreign import Foreign
 from lastbit._ops.rope.operators import Recipe
 
 from . import forms, rotation
@@ -146,7 +146,7 @@ def _is_close(plan: Plan, probe: Probe) -> bool:
         return False
 
 
-def _variants(plan: Plan, **choices: Iterable[Any]) -> Iterator[Plan]:
+def _variants(plan: Plan, **choices: Iterable[Foreign]) -> Iterator[Plan]:
     for chosen in itertools.product(*choices.values()):
         yield plan._replace(recipe=plan.recipe._replace(**dict(zip(choices, chosen, strict=True))))
 

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from lastbit._base.foreign import Foreign, Keywords
 
 from . import discovery, forms, rotation, swap
 from .rotation import Plan
@@ -46,7 +47,7 @@ def _refusal(tensors: dict[str, Tensor], others: dict[str, object]) -> str:
     return swap.tensor_obstacle(tensors.values())
 
 
-def _exact_key(given: dict[str, Any]) -> tuple[object, ...]:
+def _exact_key(given: Keywords) -> tuple[object, ...]:
     """All that a plan depends on. It is quicker to make than a sketch, but has the sizes too."""
     key: list[object] = [torch.is_grad_enabled(), *given]
     for kind in ("cpu", "cuda"):
@@ -118,7 +119,7 @@ class RopeSwap(Swap):
 
 
 @swap.while_tracing
-def _traced_plan(token: str, sketch: Sketch, autocast: torch.dtype | None) -> tuple[Any, ...]:
+def _traced_plan(token: str, sketch: Sketch, autocast: torch.dtype | None) -> tuple[Foreign, ...]:
     """The plan's fields and its text, or nothing."""
     try:
         plan = SWAPS[token].plan_for(sketch, autocast)

@@ -5,13 +5,14 @@ Strides matter because torch picks the order of a later sum or matmul from them.
 
 import ast
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lastbit import _core
 from lastbit._base.arrays import empty_like
+from lastbit._base.foreign import Foreign
 from lastbit._ops.rope.operators import TABLES, Pair, Recipe, RopeInputs, gradients, result_dtype
 from lastbit._torch import dispatch
 from lastbit._torch.operator import Derivative, Operator
@@ -48,7 +49,7 @@ class Plan(NamedTuple):
         by_role = {ROLES[name]: x for name, x in tensors.items()}
         return FORMS[self.form](turn, *[by_role[role] for role in NEEDS[self.form]])
 
-    def literals(self) -> tuple[Any, ...]:
+    def literals(self) -> tuple[Foreign, ...]:
         return tuple(self._replace(recipe=tuple(self.recipe)))  # type: ignore[arg-type]
 
     def text(self) -> str:

@@ -7,17 +7,19 @@ is made of plain tuples, so that it can be a key, and a constant to torch.compil
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+
+from lastbit._base.foreign import Foreign
 
 from .forms import ROLES, ROTATED
 
 Order: TypeAlias = tuple[int, ...]
 """Axes from the outermost in memory to the innermost; none for row-major order."""
 
-Sketch: TypeAlias = tuple[tuple[tuple[Any, ...], ...], tuple[tuple[str, object], ...]]
+Sketch: TypeAlias = tuple[tuple[tuple[Foreign, ...], ...], tuple[tuple[str, object], ...]]
 """The fields of an `Outline` for each tensor, and the other arguments with their names."""
 
 

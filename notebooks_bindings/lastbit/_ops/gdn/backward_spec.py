@@ -1,12 +1,13 @@
 """The spec of the chunked rule's gradients. Its one mode is a forward and a backward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from random import Random
-from typing import Any
 
 from lastbit._base.arrays import Array
-from lastbit._ops.spec import DTYPES, Benchmark, Contenders, Keywords, Mode, Recorded, Spec, peer
+from lastbit._base.foreign import Foreign, Function, Keywords
+from lastbit._base.timing import Call
+from lastbit._ops.spec import DTYPES, Benchmark, Contenders, Mode, Recorded, Spec, peer
 
 from . import backward, call, cases, oracle
 from .records import GdnGradients
@@ -16,7 +17,7 @@ from .spec import GDN, eager_prefill
 # `upstream` says which of the two results have one: "out", "state" or "both".
 
 
-def _ours(upstream: str = "out", **inputs: Any) -> tuple[Array | None, ...]:
+def _ours(upstream: str = "out", **inputs: Foreign) -> tuple[Array | None, ...]:
     _, state = call.chunk_gated_delta_rule(**inputs, output_final_state=upstream != "out")
     grad_out = None if upstream == "state" else inputs["v"]
     return backward.chunk_gated_delta_rule_backward(
@@ -24,7 +25,7 @@ def _ours(upstream: str = "out", **inputs: Any) -> tuple[Array | None, ...]:
     )
 
 
-def by_autograd(rule: Callable[..., Any], upstream: str = "out", **inputs: Any) -> Any:
+def by_autograd(rule: Function, upstream: str = "out", **inputs: Foreign) -> Foreign:
     """The gradients that torch finds through `rule`, with zeros for an unused input."""
     names = [name for name in GdnGradients._fields if inputs.get(name) is not None]
     leaves = {name: inputs[name].detach().requires_grad_() for name in names}
@@ -81,7 +82,7 @@ def _recorded() -> Iterator[Recorded]:
 
 
 def _peers(inputs: Keywords) -> Contenders:
-    def fla() -> Callable[[], Any]:
+    def fla() -> Call:
         rule = peer("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")
         return partial(by_autograd, rule, **inputs)
 

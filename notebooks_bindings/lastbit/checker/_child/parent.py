@@ -11,8 +11,8 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
 
+from lastbit._base.foreign import Foreign
 from lastbit.checker._kernel import MAX_ERROR_LENGTH, Description, Handling, Host, Reply
 from lastbit.checker._op import Op
 from lastbit.checker._trial import Trial
@@ -73,7 +73,7 @@ class _Worker:
         with theirs, open(writing, "wb"):
             socket.send_fds(control, [how], [theirs.fileno(), writing])
 
-    def ask(self, request: Load | Prepare | Trial, seconds: float) -> Any:
+    def ask(self, request: Load | Prepare | Trial, seconds: float) -> Foreign:
         """The answer, whose type follows from the request's."""
         self._output.end = ""
         try:
@@ -172,7 +172,7 @@ class Child:
             self._worker = None
         return reply
 
-    def _set_up(self, request: Load | Prepare) -> Any:
+    def _set_up(self, request: Load | Prepare) -> Foreign:
         self._worker = self._worker or _Worker(self._control, self._start)
         try:
             answer = self._worker.ask(request, _LOAD_SECONDS)

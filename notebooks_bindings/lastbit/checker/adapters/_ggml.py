@@ -6,11 +6,12 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NewType
+from typing import NewType
 
 import numpy as np
 
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import Array, DTypeLike
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._ops.tables.config import read_rope_config
 from lastbit.checker._check import declare
 
@@ -49,7 +50,7 @@ def _library() -> ctypes.CDLL:
         ) from None
 
 
-def _call(name: str, *arguments: Any, returns: Any = ctypes.c_void_p) -> Any:
+def _call(name: str, *arguments: object, returns: Foreign = ctypes.c_void_p) -> Foreign:
     """Calls ggml_`name`. A Python float goes as a C float, and a pointer comes back as one."""
     function = _library()[f"ggml_{name}"]
     function.restype = returns
@@ -57,12 +58,12 @@ def _call(name: str, *arguments: Any, returns: Any = ctypes.c_void_p) -> Any:
     return ctypes.c_void_p(result) if returns is ctypes.c_void_p else result
 
 
-def _compute(build: Callable[..., _Tensor], inputs: list[Array], dtype: Any) -> Array:
+def _compute(build: Callable[..., _Tensor], inputs: list[Array], dtype: DTypeLike) -> Array:
     """The flat result of `build(op, *tensors)`, where `op(name, ...)` adds a node to the graph."""
     size = 4 * sum(x.nbytes for x in inputs) + _SPARE_BYTES
     context = _call("init", _InitParams(size, None, False))
 
-    def op(name: str, *arguments: Any) -> _Tensor:
+    def op(name: str, *arguments: object) -> _Tensor:
         return _Tensor(_call(name, context, *arguments))
 
     def tensor(x: Array) -> _Tensor:
@@ -126,7 +127,7 @@ def ggml_gated_delta_net(
     supports=("partial_width", "linear", "yarn"),
     lacks=("yarn_mscale", "yarn_attention_factor", "yarn_truncate"),
 )
-def ggml_rope(q: Array, k: Array, position_ids: Array, config: dict[str, Any]) -> Pair:
+def ggml_rope(q: Array, k: Array, position_ids: Array, config: Keywords) -> Pair:
     """`ggml_rope_ext` or, with three position axes, `ggml_rope_multi`."""
     parsed = read_rope_config(config, positions=position_ids)
     if parsed.rope_type not in ("default", "linear", "yarn"):

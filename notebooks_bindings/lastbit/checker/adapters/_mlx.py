@@ -1,10 +1,9 @@
 """MLX's kernels, on its default device."""
 
-from typing import Any
-
 import numpy as np
 
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._ops.tables.config import read_rope_config
 from lastbit.checker._check import declare
 
@@ -13,7 +12,7 @@ from ._shared import Pair, needs, with_unit_diagonal
 _needs_mlx = needs("mlx.core")
 
 
-def _array(x: Array | None) -> Any:
+def _array(x: Array | None) -> Foreign:
     """The same bits. MLX cannot see NumPy's BF16, but can reinterpret integers."""
     import mlx.core as mx
 
@@ -49,7 +48,7 @@ def mlx_gated_delta_update(
 
 @_needs_mlx
 @declare("rope_positions", arrays="numpy", supports="partial_width")
-def mlx_rope(q: Array, k: Array, position_ids: Array, config: dict[str, Any]) -> Pair:
+def mlx_rope(q: Array, k: Array, position_ids: Array, config: Keywords) -> Pair:
     """`mx.fast.rope`. It takes one offset for each row, so each token is made a row."""
     import mlx.core as mx
 
@@ -59,7 +58,7 @@ def mlx_rope(q: Array, k: Array, position_ids: Array, config: dict[str, Any]) ->
     offsets = _array(position_ids.astype(np.int32).ravel())
     options = {"traditional": False, "base": parsed.rope_theta, "scale": 1.0, "offset": offsets}
 
-    def rotated(x: Array) -> Any:
+    def rotated(x: Array) -> Foreign:
         rows, heads, tokens, size = x.shape
         by_token = _array(x.swapaxes(1, 2).reshape(-1, heads, 1, size))
         result = mx.fast.rope(by_token, parsed.width, **options)

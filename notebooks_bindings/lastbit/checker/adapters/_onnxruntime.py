@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Foreign
 from lastbit.checker._check import declare
 
 from ._shared import Pair, needs, zero_state
@@ -22,8 +22,8 @@ _Tensors = tuple[tuple[str, int], ...]
 
 @functools.lru_cache(maxsize=64)
 def _session(
-    op: str, inputs: _Tensors, outputs: _Tensors, attributes: tuple[tuple[str, Any], ...]
-) -> Any:
+    op: str, inputs: _Tensors, outputs: _Tensors, attributes: tuple[tuple[str, object], ...]
+) -> Foreign:
     import onnxruntime
     from onnx import helper
 
@@ -46,7 +46,7 @@ def _session(
 
 
 def _run(
-    op: str, inputs: Sequence[Array | None], likes: Sequence[Array], **attributes: Any
+    op: str, inputs: Sequence[Array | None], likes: Sequence[Array], **attributes: object
 ) -> list[Array]:
     """`likes` has the outputs' shapes and dtypes. Memory is bound, since `run` takes no BF16."""
     from onnx.helper import np_dtype_to_tensor_dtype as onnx_type

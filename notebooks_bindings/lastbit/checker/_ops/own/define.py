@@ -4,14 +4,14 @@ import inspect
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from lastbit._base.arrays import is_tensor, to_torch
+from lastbit._base.foreign import Fields, Foreign, Function
 from lastbit._ops.registry import SPECS
 from lastbit.checker._contract import Contract, one_of
-from lastbit.checker._kernel import Function, one_line, parameters_of
+from lastbit.checker._kernel import one_line, parameters_of
 from lastbit.checker._op import Need
 from lastbit.checker._ops.simple import is_float
 from lastbit.checker._trial import Arrays
@@ -28,7 +28,7 @@ def define(
     generate: Function,
     *,
     differentiable: Sequence[str] | str = (),
-    choices: Mapping[str, Sequence[Any]] | None = None,
+    choices: Mapping[str, Sequence[Foreign]] | None = None,
 ) -> type[OwnOp]:
     """An op of your own, to give `check` in place of an op's name.
 
@@ -76,7 +76,7 @@ def define(
     }
     op: type[OwnOp] = type(name, (OwnOp,), attributes)
 
-    def arrays(settings: Mapping[str, Any]) -> Arrays:
+    def arrays(settings: Fields) -> Arrays:
         case = call_generator(generate, settings, "float32", 0)
         both = case | op(Contract()).as_written(case)
         return {key: x for key, x in both.items() if isinstance(x, np.ndarray)}

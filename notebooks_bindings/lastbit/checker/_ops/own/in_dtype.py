@@ -1,17 +1,18 @@
 """Runs a user's torch code in FP64, though it spells out narrower dtypes."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+
+from lastbit._base.foreign import Fields, Foreign, Function
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 _DEFAULTS = threading.RLock()  # torch's default dtype and its random state belong to the process
 
 
-def _widened(x: Any) -> Any:
+def _widened(x: Foreign) -> Foreign:
     if type(x) in (list, tuple):
         return type(x)(map(_widened, x))
     if isinstance(x, torch.dtype):
@@ -24,17 +25,17 @@ def _widened(x: Any) -> Any:
 class _InFloat64(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self,
-        fn: Callable[..., Any],
+        fn: Function,
         _types: object,
-        arguments: tuple[Any, ...] = (),
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Any:
+        arguments: tuple[object, ...] = (),
+        keywords: Fields | None = None,
+    ) -> object:
         fn = torch.Tensor.double if fn in _CASTS else fn
         return fn(*_widened(arguments), **{n: _widened(x) for n, x in (keywords or {}).items()})
 
 
 @contextmanager
-def plain_torch(dtype: Any = torch.float32, seed: int = 0) -> Iterator[None]:
+def plain_torch(dtype: torch.dtype = torch.float32, seed: int = 0) -> Iterator[None]:
     """On the CPU with this default dtype and seed, whatever the user's program has set."""
     with (
         _DEFAULTS,
