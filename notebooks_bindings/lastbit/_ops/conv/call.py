@@ -67,11 +67,11 @@ def causal_conv1d(
     *,
     cu_seqlens: Array | None = None,
 ) -> Array:
-    """Prefill, with the bits of HF's `causal_conv1d_fn`.
+    """The causal convolution of each channel, with the bits of HF's `causal_conv1d_fn`.
 
     Args:
         x: [B, C, T].
-        weight: [C, W] with W up to 8; its last tap meets the current token.
+        weight: [C, taps], with up to 8 taps. The last one meets the current token.
         bias: [C].
         activation: "silu" or None.
         cu_seqlens: N + 1 offsets that rise from 0 to T, with B = 1. Each sequence gets the bits
@@ -92,13 +92,13 @@ def causal_conv1d_update(
     state_indices: Array | None = None,
     padding_slot: int = -1,
 ) -> Array:
-    """Decode, with the bits of HF's `causal_conv1d_update`.
+    """The convolution from a state, as in decode, with the bits of HF's `causal_conv1d_update`.
 
     The other arguments are those of `causal_conv1d`.
 
     Args:
-        state: [N, C, L] for N sequences, with L from W - 1 to 8: the last inputs, oldest first. It
-            is shifted in place to end with x.
+        state: [N, C, kept]: the last inputs of each of N sequences, oldest first. It keeps from
+            taps - 1 to 8 of them, and is shifted in place to end with x.
         state_indices: Each sequence's slot in `state`, which is then a pool.
         padding_slot: An index that marks padding, as any negative one does: no slot is touched, and
             the output is 0.

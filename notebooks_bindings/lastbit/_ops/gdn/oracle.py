@@ -26,7 +26,7 @@ def gated_delta_rule(
     estimate_error: bool = False,
     progress: Progress = True,
 ) -> Answer:
-    """(out, final state or None), token by token. Both have the dtype asked for."""
+    """The rule's true (out, final state or None), found token by token. Both are of `dtype`."""
     inputs = GdnInputs(q, k, v, g, beta, initial_state, indices(None, cu_seqlens, "cu_seqlens"))
     options = GdnOptions(use_qk_l2norm_in_kernel, scale)
     settings = Settings(precision, dtype, estimate_error, progress)
@@ -72,7 +72,7 @@ def gated_delta_rule_stages(
     cu_seqlens: Array | None = None,
     scale: float | None = None,
 ) -> dict[str, Array]:
-    """The true values of `lastbit.simulate.gated_delta_rule_stages`, in double only."""
+    """The true values of `lastbit.simulate.gated_delta_rule_stages`, in FP64 only."""
     inputs = GdnInputs(q, k, v, g, beta, initial_state, indices(None, cu_seqlens, "cu_seqlens"))
     options = GdnOptions(use_qk_l2norm_in_kernel, scale, chunk_size)
     stages = _core.oracle_gated_delta_rule_stages(on_cpu(inputs), options)

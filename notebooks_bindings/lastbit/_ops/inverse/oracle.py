@@ -28,7 +28,7 @@ def tri_solve(
     estimate_error: bool = False,
     progress: Progress = True,
 ) -> Answer:
-    """A^-1 b, for b of shape [..., n, m] with l's leading axes."""
+    """A^-1 b, for the A of `tri_inverse`, and b of shape [..., n, m] with l's leading axes."""
     settings = Settings(precision, dtype, estimate_error, progress)
     return evaluate(_core.oracle_tri_solve, l, settings, l, b)
 
@@ -41,6 +41,6 @@ def condition_number(
     estimate_error: bool = False,
     progress: Progress = True,
 ) -> Answer:
-    """|A| |A^-1| in the infinity norm, for each matrix of l."""
+    """|A| |A^-1| in the infinity norm, where A is I plus the strictly lower part of l."""
     settings = Settings(precision, dtype, estimate_error, progress)
     return evaluate(_core.oracle_condition_number, l, settings, l)

@@ -55,9 +55,9 @@ def norm_rope(
     """The RMS norm of each head of q and k, and then `rope` in its default recipe, in one pass.
 
     Args:
-        q, k: [B, H, S, D], or [B, S, H, D] with `unsqueeze_dim=2`. k may be None.
+        q, k: [B, H, T, D], or [B, T, H, D] with `unsqueeze_dim=2`. k may be None.
         q_weight, k_weight: [D].
-        cos, sin: [B, S, entries] or [1, S, entries], in q's dtype.
+        cos, sin: [B, T, entries] or [1, T, entries], in q's dtype.
         one_plus_weight: Multiply by 1 + weight, as Qwen3.5 does. Qwen3 does not.
         rounding: "wide" rounds to q's dtype once, after the weight, as Qwen3.5 does. "step" also
             rounds before it, as Qwen3 does.

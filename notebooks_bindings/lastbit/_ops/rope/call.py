@@ -39,9 +39,9 @@ def rope(
     Gradients flow to q and k, with eager's bits too. Lanes beyond the tables' width pass through.
 
     Args:
-        q, k: [B, H, S, D] with `unsqueeze_dim=1`, [B, S, H, D] with 2, or any 2 to 4 axes that the
+        q, k: [B, H, T, D] with `unsqueeze_dim=1`, [B, T, H, D] with 2, or any 2 to 4 axes that the
             unsqueezed tables broadcast against. k may have fewer heads, or be None.
-        cos, sin: [B, S, entries] or [1, S, entries]; with `positions`, [rows, entries].
+        cos, sin: [B, T, entries] or [1, T, entries]; with `positions`, [rows, entries].
         pairing: "half", "adjacent", or DeepSeek's "adjacent_to_half".
         rounding: "step", "wide", "addcmul", "addcmul_cos", "fma", "fma_cos", "complex" or "once".
             Under "step", tables of another dtype promote the result, as in HF.
@@ -53,7 +53,7 @@ def rope(
         backward: The gradient's rounding, if it is not the same as `rounding`.
         grad_zeros: What becomes of a gradient of -0: "positive", "before_cast", "keep_rotated" or
             "keep".
-        positions: Integers [B, S] that pick the tables' rows. One out of range is a ValueError on
+        positions: Integers [B, T] that pick the tables' rows. One out of range is a ValueError on
             the CPU, and makes its rows NaN on the GPU.
         check_positions: Raise that ValueError on the GPU too, at the price of waiting for it.
         inplace: Overwrite q and k.

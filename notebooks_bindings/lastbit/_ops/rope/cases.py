@@ -25,7 +25,7 @@ def rope(
     magnitude: float = 1.0,
     seed: int = 0,
 ) -> Keywords:
-    """q, k, cos, sin and unsqueeze_dim. As in a model, q and k are [B, S, H, D] in memory.
+    """q, k, cos, sin and unsqueeze_dim. As in a model, q and k are [B, T, H, D] in memory.
 
     The angles are random. `angles` is "halves" (HF's duplicated halves), "doubled" (each entry
     twice in a row), "lanes" (another angle in every lane) or "pairs" (half-width tables).
