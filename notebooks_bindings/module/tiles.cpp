@@ -15,11 +15,14 @@ namespace {
 
 using Index = std::int64_t;
 
+/// Sums run in so many independent chains, which the processor overlaps.
+constexpr std::size_t chains = 4;
+
 /// The last axis of `view` at [row, head, token].
 void load_lanes(const View& view, Index row, Index head, Index token, std::vector<double>& lanes) {
   const Index start = view.offset(row, head, token);
   const auto read = [&](const auto* data) {
-    for (Index i = 0; i < std::ssize(lanes); ++i) lanes[i] = data[start + i * view.strides[3]];
+    for (Index i = 0; i < view.shape[3]; ++i) lanes[i] = data[start + i * view.strides[3]];
   };
   if (view.dtype == DType::float64) {
     read(static_cast<const double*>(view.data));
@@ -39,14 +42,26 @@ struct Tile {
   double largest = 0;
   Index count = 0;
 
-  void add(const std::vector<double>& got, const std::vector<double>& wanted, double roundoff) {
+  /// Overwrites `got`, whose length is a multiple of `chains`, of which `lanes` elements count.
+  void add(std::vector<double>& got, const std::vector<double>& wanted, double roundoff,
+           Index lanes) {
     for (std::size_t i = 0; i < got.size(); ++i) {
       const double beyond = std::fabs(got[i] - wanted[i]) - roundoff * binade(got[i]);
-      const double error = beyond < 0 ? 0 : beyond;  // a NaN stays, and spoils the squares
-      squares += error * error;
-      largest = std::max(largest, error);
+      got[i] = 0.5 * (beyond + std::fabs(beyond));  // 0 if negative; a NaN stays, with no branch
     }
-    count += std::ssize(got);
+    std::array<double, chains> sums{};
+    std::array<double, chains> maxima{};
+    for (std::size_t i = 0; i < got.size(); i += chains) {
+      for (std::size_t j = 0; j < chains; ++j) {
+        sums[j] += got[i + j] * got[i + j];
+        maxima[j] = std::max(maxima[j], got[i + j]);
+      }
+    }
+    for (std::size_t j = 0; j < chains; ++j) {
+      squares += sums[j];
+      largest = std::max(largest, maxima[j]);
+    }
+    count += lanes;
   }
 };
 
@@ -72,8 +87,8 @@ py::object tile_norms(py::handle got_array, py::handle wanted_array, double roun
   const Array norms =
       empty(got_array, std::array{Index{2}, got.shape[0], got.shape[1], tiles}, DType::float64);
   auto* out = static_cast<double*>(norms.view.data);
-  std::vector<double> got_lanes(got.shape[3]);
-  std::vector<double> wanted_lanes(got.shape[3]);
+  std::vector<double> got_lanes((got.shape[3] + chains - 1) / chains * chains);
+  std::vector<double> wanted_lanes(got_lanes.size());
   for (Index row = 0; row < got.shape[0]; ++row) {
     for (Index head = 0; head < got.shape[1]; ++head) {
       for (Index n = 0; n < tiles; ++n) {
@@ -81,7 +96,7 @@ py::object tile_norms(py::handle got_array, py::handle wanted_array, double roun
         for (Index t = n * stretch; t < (n + 1 < tiles ? (n + 1) * stretch : tokens); ++t) {
           load_lanes(got, row, head, t, got_lanes);
           if (wanted.given()) load_lanes(wanted, row, head, t, wanted_lanes);
-          tile.add(got_lanes, wanted_lanes, roundoff);
+          tile.add(got_lanes, wanted_lanes, roundoff, got.shape[3]);
         }
         const bool finite = std::isfinite(tile.squares);
         constexpr double infinity = std::numeric_limits<double>::infinity();

@@ -44,7 +44,7 @@ def op_of(kernel: Description) -> str | None:
 def run(arguments: argparse.Namespace) -> int:
     cases = case_flag.files_in(arguments)
     if arguments.replay and cases:
-        raise ValueError("--case: got a file, wanted none beside --replay")
+        raise ValueError("--cases: got a file, wanted none beside --replay")
     if arguments.replay and arguments.budget is not None:
         raise ValueError("--budget: got a time, wanted none beside --replay")
     verdict_flags.prepare_output(arguments)

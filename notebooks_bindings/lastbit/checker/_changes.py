@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from lastbit._base.arrays import Array, numpy_dtype
+from lastbit._base.arrays import FLOAT_DTYPES, Array, numpy_dtype
 from lastbit.checker._op import Op
 from lastbit.checker._readings import Alternative, Fit, Reading
 from lastbit.checker._trial import Arrays, Outcome, Trial
@@ -50,6 +51,13 @@ _POINTWISE = {
     "exp": _Way("{} form", "{} goes through exp", lambda x, _: np.exp(x)),
     "minus exp": _Way("{} form", "{} goes through -exp", lambda x, _: -np.exp(x)),
     "softplus": _Way("{} form", "{} goes through -softplus", lambda x, _: -np.logaddexp(0, x)),
+    "relu": _Way("{} form", "{} goes through relu", lambda x, _: np.maximum(x, 0)),
+    "tanh": _Way("{} form", "{} goes through tanh", lambda x, _: np.tanh(x)),
+    "absolute": _Way("{} form", "{} loses its sign", lambda x, _: np.abs(x)),
+    "reciprocal": _Way("{} form", "The reciprocal of {} is used", lambda x, _: 1 / x),
+    "plus one": _Way("{} form", "1 is added to {}", lambda x, _: x + 1),
+    "minus one": _Way("{} form", "1 is taken from {}", lambda x, _: x - 1),
+    "integer": _Way("{} form", "{} is cut to an integer", lambda x, _: np.trunc(x)),
     "transposed": _Way(
         "{} transposed", "{} has its last two axes swapped", lambda x, _: x.swapaxes(-1, -2)
     ),
@@ -57,6 +65,8 @@ _POINTWISE = {
 _FITTED = {
     "factor": _Way("{} factor", "{} is multiplied by {number:.7g}", lambda x, f: x * f),
     "clamp": _Way("{} clamped", "{} is clamped to +-{number:.5g}", lambda x, c: x.clip(-c, c)),
+    "raised": _Way("{} offset", "{number:.5g} is added to {}", lambda x, c: x + c),
+    "lowered": _Way("{} offset", "{number:.5g} is taken from {}", lambda x, c: x - c),
     "away": _Way(
         "{} clamped",
         "{} is kept at least {number:.5g} away from 0",
@@ -77,6 +87,28 @@ _MOVES = {
     "first": _Way("{} index", "Every {axis} takes the {} of the first", lambda i, _: 0 * i),
     "last": _Way("{} index", "Every {axis} takes the {} of the last", lambda i, _: 0 * i + i[-1]),
     "reversed": _Way("{} index", "The {axis}s of {} are in reverse order", lambda i, _: i[::-1]),
+    "halves": _Way(
+        "{} index",
+        "The halves of the {axis}s of {} are swapped",
+        lambda i, _: np.roll(i, len(i) // 2),
+    ),
+    "neighbours": _Way("{} index", "Neighbouring {axis}s of {} are swapped", lambda i, _: i ^ 1),
+    "evens first": _Way(
+        "{} index",
+        "The even {axis}s of {} come first, and then the odd ones",
+        lambda i, _: np.argsort(i % 2, kind="stable"),
+    ),
+    "interleaved": _Way(
+        "{} index",
+        "The halves of the {axis}s of {} are interleaved",
+        lambda i, _: np.argsort(np.argsort(i % 2, kind="stable")),
+    ),
+    "halved": _Way("{} index", "For {}, the {axis} index is halved", lambda i, _: i // 2),
+    "first half": _Way(
+        "{} index",
+        "The first half of the {axis}s of {} serves for both halves",
+        lambda i, _: i % max(len(i) // 2, 1),
+    ),
 }
 _AT_AN_EDGE = {
     "wrapped": _Way("{} index", "For {}, the {axis} index wraps at {number}", lambda i, n: i % n),
@@ -90,8 +122,13 @@ _AT_AN_EDGE = {
     ),
 }
 _SWAPPED = _Way("{} index", "{} is indexed as if its head and token axes were swapped", np.copy)
-_WAYS = _POINTWISE | _FITTED | _MOVES | _AT_AN_EDGE | {"axes swapped": _SWAPPED}
-_AXES = {"t": "t", "h": "hg", "b": "b"}
+_SUMMED = _Way("{} form", "The running sum of {} over the {axis}s is used", np.cumsum)
+_WAYS = _POINTWISE | _FITTED | _MOVES | _AT_AN_EDGE | {"axes swapped": _SWAPPED, "summed": _SUMMED}
+_AXES = {"t": "t", "h": "hg", "b": "b", "-": "-"}
+_RARE = {"halves", "neighbours", "evens first", "interleaved", "halved", "first half"}
+_RARE |= {"raised", "lowered"}
+_EXCHANGE = "exchange"
+"""The entry of a reading that names two inputs, or two outputs, which have changed places."""
 
 
 def _changed(change: Change, x: Array, axes: str) -> Array:
@@ -103,7 +140,10 @@ def _changed(change: Change, x: Array, axes: str) -> Array:
         return x.reshape(x.swapaxes(*found).shape).swapaxes(*found) if len(found) == 2 else x
     if not found:
         return x
-    axis, length = found[0], x.shape[found[0]]
+    axis = found[-1] if change.axis == "-" else found[0]
+    if way is _SUMMED:
+        return way.apply(x, axis)
+    length = x.shape[axis]
     indices = way.apply(np.arange(length), int(change.number))
     moved = x.take(indices, axis, mode="clip")
     np.moveaxis(moved, axis, 0)[(indices < 0) | (indices >= length)] = 0
@@ -115,6 +155,8 @@ def expected_under(op: Op, trial: Trial, reading: Reading) -> Arrays:
 
     def changed(arrays: Arrays) -> Arrays:
         arrays = dict(arrays)
+        if isinstance(pair := reading.get(_EXCHANGE), tuple) and arrays.keys() >= set(pair):
+            arrays |= {pair[0]: arrays[pair[1]], pair[1]: arrays[pair[0]]}
         for change in (value for value in reading.values() if isinstance(value, Change)):
             for name in change.arrays:
                 if arrays.get(name) is not None:
@@ -136,8 +178,10 @@ def _alternative(op: Op, noun: str, change: Change) -> Alternative:
     kind, name = "formula", way.name.format(noun)
     if name.startswith("narrow"):
         kind = "narrow arithmetic"
+    elif change.axis == "-":
+        kind, name = "indexing", f"{noun} lanes"
     elif change.axis == "t":
-        kind = "formula" if name.endswith("shifted") else "indexing"
+        kind = "indexing" if name.endswith("index") else "formula"
         name = "long sequence" if change.how in _AT_AN_EDGE else name
     elif change.axis:
         kind, name = "indexing", "rows" if change.axis == "b" else "heads"
@@ -164,6 +208,12 @@ def at_edges(op: Op, outcome: Outcome, edges: Mapping[str, int]) -> Iterator[Alt
                     yield _alternative(op, noun, Change(names, how, edge, _AXES[letter]))
 
 
+def is_rare(candidate: Alternative | Fit) -> bool:
+    """Whether one of `anywhere`'s is left until all the others have failed."""
+    found = candidate.alternative(1) if isinstance(candidate, Fit) else candidate
+    return isinstance(change := found.value, Change) and (change.how in _RARE or change.axis == "-")
+
+
 def anywhere(op: Op, outcome: Outcome) -> Iterator[Alternative | Fit]:
     inputs, found = outcome.trial.inputs, []
     for noun, names, x in _suspects(op, outcome):
@@ -173,9 +223,12 @@ def anywhere(op: Op, outcome: Outcome) -> Iterator[Alternative | Fit]:
             if any(a in letters and n > 1 for a, n in zip(axes, x.shape, strict=False)):
                 changes += [Change(names, how, 0, letters) for how in _MOVES]
         changes.append(Change(names, "axes swapped", 0, "hgt"))
+        changes += [Change(names, "summed", 0, "t")] * (op.causal and "t" in axes)
         found += [(noun, change) for change in changes]
     # Of changes that fit alike, the first is taken, so the likelier ways go first.
     found.sort(key=lambda pair: list(_WAYS).index(pair[1].how))
+    yield from _exchanges(inputs)
+    yield from _exchanges(outcome.results)
     yield from (_alternative(op, noun, change) for noun, change in found)
     for noun, names, x in _suspects(op, outcome):
         sizes = np.abs(x.astype(np.float64))
@@ -184,12 +237,23 @@ def anywhere(op: Op, outcome: Outcome) -> Iterator[Alternative | Fit]:
             continue
         starts: dict[str, Sequence[float]] = {
             "factor": (1.0,),
+            **dict.fromkeys(("raised", "lowered"), (np.median(sizes) / 16,)),
             "clamp": np.quantile(sizes, (0.05, 0.3, 0.6, 0.9, 1)) * 0.99,
             "away": np.quantile(sizes, (0.02, 0.5, 1)) * 1.01,
         }
         for how in _FITTED:
             if how != "factor" or noun not in op.own_factors:
                 yield Fit(partial(_fitted, op, noun, Change(names, how)), starts[how])
+
+
+def _exchanges(arrays: Arrays) -> Iterator[Alternative]:
+    floats = {n: x for n, x in arrays.items() if str(getattr(x, "dtype", "")) in FLOAT_DTYPES}
+    for pair in combinations(floats, 2):
+        if (x := floats[pair[0]]).shape == (y := floats[pair[1]]).shape and x.dtype == y.dtype:
+            both = " and ".join(pair)
+            yield Alternative(
+                _EXCHANGE, pair, "formula", f"{both} swapped", f"{both} have changed places"
+            )
 
 
 def _fitted(op: Op, noun: str, change: Change, number: float) -> Alternative:

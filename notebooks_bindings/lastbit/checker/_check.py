@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -82,6 +83,11 @@ def check(
             "gated_delta_rule"  fn(q, k, v, g=, beta=, initial_state=, output_final_state=,
                                    use_qk_l2norm_in_kernel=) -> (out, state)
             "tri_inverse"       fn(l) -> inverse
+            "rope_positions"    fn(q, k, position_ids, config) -> (q, k)
+            "norm_rope"         fn(q, k, q_weight, k_weight, cos, sin) -> (q, k)
+            "causal_conv1d"     fn(x, weight) -> y
+            "gdn_gates"         fn(a, b, A_log, dt_bias) -> (g, beta)
+            "gated_rms_norm"    fn(x, gate, weight) -> y
 
             It may be named as `lastbit check` names it, such as "libmine.so:symbol", and then
             runs in a child process.
@@ -226,9 +232,7 @@ def _checked(
     examination = Examination(start.op, outcomes, kernel.call, lambda x: advance(0.5 + 0.4 * x))
     if budget and not (start.faults or examination.open):
         examination.explore(run.fresh(budget))
-    verdict = judge(examination, kernel.name, run.untested | untested, saver, original, start)
-    if all(finding.part == "parity" for finding in verdict.findings):
-        holds, notes = invariance_of(kernel, outcomes)
-        verdict = replace(verdict, invariance=holds, notes=(*verdict.notes, *notes))
+    untested, invariance = run.untested | untested, partial(invariance_of, kernel, outcomes)
+    verdict = judge(examination, kernel.name, untested, saver, original, start, invariance)
     advance(1.0)
     return verdict

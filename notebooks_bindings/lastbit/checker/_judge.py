@@ -1,11 +1,13 @@
 """From a kernel's outcomes, however they were got, to its verdict."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 from ._diagnosis import health
 from ._diagnosis.diagnose import Diagnosis, declarable
 from ._diagnosis.opening import Opening
 from ._grading.examination import Examination
+from ._invariance import Invariance
 from ._kernel import Kernel
 from ._parity import Parity, parity_of
 from ._reference import GRADIENT_MULTIPLE, MULTIPLE, Errors, Miss, worst
@@ -26,7 +28,10 @@ from ._verdict import (
 
 _NEAREST = 3
 """Of how many cases the whole bound is worked out, to find the one that comes nearest to it."""
+_SMALL = 2**18
+"""A case with more elements is left out of that, unless it fails: its baselines take seconds."""
 _NAMED = 3
+MISHAP = "Through a fault of its own, the checker could not"
 
 
 def judge(
@@ -36,16 +41,24 @@ def judge(
     finish: Callable[[Examination, Fault], Finding],
     original: Kernel | None = None,
     opening: Opening | None = None,
+    measure_invariance: Callable[[], Invariance] | None = None,
 ) -> Verdict:
     """`finish` gives each fault its saved case. `original` is the function given as `exact=`."""
     op, diagnosis = examination.op, Diagnosis(examination)
     faults = diagnosis.faults()
     findings = [finish(opening.examination, fault) for fault in opening.faults] if opening else []
     deviates = bool(findings or diagnosis.deviations)
-    parity = parity_of(op, _compared(examination), original)
+    parity = Parity(0, (), "the bits could not be compared", None)
+    with nullcontext() if op.contract.exact else examination.attempting("compare the bits"):
+        parity = parity_of(op, _compared(examination), original)
     faults += [parity.fault] if parity.fault and not deviates else []
     findings += [finish(examination, fault) for fault in faults]
     only_conventions = all(declarable(op, x) for x in diagnosis.deviations)
+
+    invariance = Invariance({}, [])
+    if measure_invariance and all(finding.part == "parity" for finding in findings):
+        with examination.attempting("measure invariance"):
+            invariance = measure_invariance()
 
     precision = {
         dtype: _class_met(examination, [o for o in examination.judged if o.trial.dtype == dtype])
@@ -73,7 +86,8 @@ def judge(
         accuracy=tuple(_accuracy_rows(examination, precision)),
         recipes=parity.recipes,
         not_tested=dict(untested),
-        notes=tuple(_notes(examination)),
+        notes=(*_notes(examination), *invariance.notes),
+        invariance=invariance.holds,
         contract=(opening.examination.op if opening else op).contract.options(),
         coverage=_coverage(examination),
     )
@@ -205,7 +219,8 @@ def _accuracy_rows(
                 graded.setdefault((outcome.trial.dtype, name), []).append((miss, outcome))
     for (dtype, name), misses in graded.items():
         rows = []
-        for miss, outcome in sorted(misses, key=lambda pair: -pair[0].excess)[:_NEAREST]:
+        small = [(x, o) for x, o in misses if x.excess > 1 or o.trial.elements <= _SMALL]
+        for miss, outcome in sorted(small or misses, key=lambda pair: -pair[0].excess)[:_NEAREST]:
             met = precision[dtype] or examination.grader.accepted(outcome.trial)
             reference = examination.op.reference(outcome.trial)
             errors = reference.errors(name, outcome.results.get(name), reference.truth[name])
@@ -231,6 +246,8 @@ def _listed(names: Sequence[str]) -> str:
 
 def _notes(examination: Examination) -> Iterator[str]:
     op = examination.op
+    for step, error in examination.mishaps.items():
+        yield f"{MISHAP} {step} ({error})"
     for name, why in list(examination.ill_conditioned.items())[:_NAMED]:
         yield f"Ill-conditioned, and not held against the kernel: {name} ({why})"
     if rest := list(examination.ill_conditioned)[_NAMED:]:

@@ -1,5 +1,6 @@
 """Calls a kernel on one trial, and turns whatever it does into an outcome."""
 
+import dis
 import functools
 import importlib.util
 import inspect
@@ -25,6 +26,7 @@ DECLARATION = "_lastbit_declaration"
 SETUP = "_lastbit_setup"
 """The attribute in which an adapter keeps a function that loads its library."""
 MAX_ERROR_LENGTH = 300
+_BULK = 2**16
 
 
 class Description(NamedTuple):
@@ -54,6 +56,7 @@ class Reply(NamedTuple):
     error: str = ""
     overwritten: tuple[str, ...] = ()
     overrun: tuple[str, ...] = ()
+    accident: bool = False
 
 
 class Host(Protocol):
@@ -83,6 +86,17 @@ class Kernel:
         return Outcome(trial, **self._host.call(trial)._asdict())
 
 
+def without_bulk(op: Op, outcome: Outcome) -> Outcome:
+    """Outcomes are kept to the end, so one that is far larger than its truth keeps no arrays."""
+    for name, x in outcome.results.items():
+        large = x.size > max(_BULK, outcome.trial.elements)
+        wanted = op.reference(outcome.trial).truth.get(name, x) if large else x
+        if x.size > 4 * wanted.size:
+            error = f"{name} has the shape {list(x.shape)}, not {list(wanted.shape)}"
+            return Outcome(outcome.trial, problem="wrong shape", error=error)
+    return outcome
+
+
 def parameters_of(fn: Function) -> tuple[str, ...]:
     try:
         return tuple(inspect.signature(fn).parameters)
@@ -92,6 +106,16 @@ def parameters_of(fn: Function) -> tuple[str, ...]:
 
 def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:MAX_ERROR_LENGTH]
+
+
+def _is_accident(error: BaseException) -> bool:
+    """An error is meant if a `raise` or `assert` made it, or if it has a type that refuses."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or isinstance(error, TypeError | ValueError | NotImplementedError):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
 
 
 def _device(handling: Handling) -> str | None:
@@ -171,14 +195,14 @@ class ThisProcess:
             copies = {name: _result(name, x) for name, x in reply.results.items() if x is not None}
             return reply._replace(results=self._op.tidy(trial, copies))
         except WrongReturnError as error:
-            problem, text = "wrong return", str(error)
+            reply = Reply({}, "wrong return", str(error))
         except (Exception, SystemExit) as error:
-            problem, text = "raises", one_line(error)
+            reply = Reply({}, "raises", one_line(error), accident=_is_accident(error))
         # After a CUDA fault, every later call in the process fails too.
         if fault := self._device and _why_unusable(self._device):
             self._device_is_lost = True
             return Reply({}, "device fault", fault)
-        return Reply({}, problem, text)
+        return reply
 
     def _known(self, returned: object) -> object:
         """Another library's arrays as the kind that the kernel takes, which the op can cut, join

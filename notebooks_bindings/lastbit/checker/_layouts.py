@@ -7,17 +7,10 @@ import numpy as np
 
 from lastbit._base.arrays import Array, is_tensor, to_numpy, to_torch
 
-LAYOUTS = {
-    "swapped": "the head and token axes swapped in memory",
-    "sliced": "inputs that are slices of wider buffers",
-    "spaced": "a last axis of stride 2",
-    "columns": "the last two axes swapped in memory",
-    "broadcast": "a gradient of stride 0",
-    "far": "rows that lie past 2^31 elements",
-}
 FAR = 2**31
 _MARGIN = 16  # keeps a slice aligned for vector loads
 _GUARD = 256  # the elements on each side of a "guarded" array
+_OFFSET = 3  # likewise for an "offset" one, which no vector load finds aligned
 _ALIGNMENT = 64  # in bytes, as torch allocates
 _MARKER = 777
 
@@ -70,12 +63,13 @@ def _laid_out(shape: tuple[int, ...], layout: str) -> _Geometry:
     elif layout == "columns":
         order[-2:] = order[-2:][::-1]
     margin = _MARGIN if layout == "sliced" else 0
+    spare = int(layout == "gapped")
     strides = [0] * len(shape)
-    step = 2 if layout == "spaced" else 1
+    step = 2 if layout in ("spaced", "column") else 1
     for axis in reversed(order):
         strides[axis] = step
-        step *= shape[axis] + (2 * margin if axis == order[-1] else 0)
-    guard = _GUARD if layout == "guarded" else 0
+        step *= shape[axis] + (2 * margin if axis == order[-1] else spare)
+    guard = {"guarded": _GUARD, "offset": _OFFSET}.get(layout, 0)
     return _Geometry(step + 2 * guard, margin + guard, shape, tuple(strides))
 
 
@@ -88,10 +82,15 @@ def _aligned_copy(flat: Array) -> Array:
 
 
 def place(x: Array, layout: str, device: str | None) -> Placed:
-    """A device of None asks for NumPy. Integers, such as offsets, are always dense."""
+    """A device of None asks for NumPy. A list of integers, such as offsets, is dense unless it is
+    to be a "column" of a table."""
     integers = x.dtype.kind in "iu"
-    geometry = _laid_out(x.shape, "dense" if integers and x.ndim < 2 else layout)
-    before = np.full(geometry.length, _MARKER, x.dtype)
+    if integers and x.ndim < 2 and layout != "column":
+        layout = "dense"
+    geometry = _laid_out(x.shape, layout)
+    # A NaN shows a kernel that reads past an edge, and masks what it read by multiplying with 0.
+    marker = np.nan if layout in ("gapped", "offset") and not integers else _MARKER
+    before = np.full(geometry.length, 0 if layout == "column" else marker, x.dtype)
     geometry.view(before)[...] = x
     buffer = _aligned_copy(before)
     if device is not None:

@@ -249,6 +249,10 @@ class Op(ABC):
         """The features that no case of the suite tries, and why."""
         tried = {feature for settings in self.singles for feature in self.space.features(settings)}
         tried.update(self.case({}, keep=True).features)
+        if any(size != width for size, width in self.contract.sizes):
+            tried.add("partial_width")
+        if len(set(self.contract.heads or ())) > 1:
+            tried.add("grouped_heads")
         reasons = {}
         for feature in self.features:
             if feature in self.contract.lacks:

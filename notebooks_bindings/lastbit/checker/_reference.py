@@ -115,6 +115,10 @@ class Reference:
     def truth(self) -> Arrays:
         return self.op.truth(self.trial)
 
+    def forget_truth(self) -> None:
+        """To save memory. It is found again if it is needed."""
+        del self.truth
+
     @cached_property
     def _scales(self) -> Arrays:
         return {name: self._scale(name, x) for name, x in self.truth.items()}

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ._kernel import Kernel
+from ._kernel import Kernel, without_bulk
 from ._op import Need, Op
 from ._suite.factors import Settings
 from ._trial import Outcome, Trial, difference
@@ -25,6 +25,8 @@ class Run:
         """Features, with the regimes and with the dtypes in which a case has returned."""
         self._undecided: dict[tuple[str, int], Outcome] = {}
         """Refusals that are failures if their feature turns out to be served."""
+        self._took: dict[tuple[str, str, int], bool] = {}
+        """For each factor, level and regime, whether the first such case returned."""
 
     def suite(self, own: Sequence[Trial], advance: Callable[[float], None]) -> list[Outcome]:
         """The outcomes that count, of the suite and of the user's own cases."""
@@ -76,7 +78,11 @@ class Run:
         regime = op.space.regime(settings)
         if any((feature, regime) in self._refused for feature in optional):
             return None
-        outcome = self.kernel.call(trial := op.case(settings, keep=keep))
+        outcome = without_bulk(op, self.kernel.call(trial := op.case(settings, keep=keep)))
+        if outcome.accident and self._claims(settings):
+            return outcome
+        for choice, level in op.space.levels(settings):
+            self._took.setdefault((choice.name, level.value, regime), not outcome.problem)
         piecemeal = [f for f in optional if op.features[f] is Need.PIECEMEAL]
         new = [f for f in optional if (f, regime) not in self._served and f not in piecemeal]
         if not outcome.problem:
@@ -97,9 +103,24 @@ class Run:
         if not (excuses := new or piecemeal or in_this_dtype or together):
             return outcome
         in_part = any(feature == excuses[0] for feature, _ in self._served)
-        extent = "refused in part, first" if in_part else "refused"
-        self.untested.setdefault(excuses[0], f"{extent} on {trial.name}: {outcome.error}")
+        why = f"refused{' in part, first' * in_part} on {trial.name}: {outcome.error}"
+        if not in_part and "unexpected keyword argument" in outcome.error:
+            why = "refused, for a keyword that the kernel does not take"
+        self.untested.setdefault(excuses[0], why)
         return None
+
+    def _claims(self, settings: Settings) -> bool:
+        """Whether the kernel has taken each optional level of a case before, or names its keyword.
+        It may then still refuse the case, but an accident is no refusal."""
+        op, regime = self.op, self.op.space.regime(settings)
+        optional = set(self._optional(settings))
+        named = {f for f, keyword in op.keywords.items() if keyword in self.kernel.parameters}
+        # Autograd goes through many a kernel by chance, and only on some of its paths.
+        return "gradients" not in optional and all(
+            self._took.get((choice.name, level.value, regime))
+            or optional.intersection(level.features) <= named
+            for choice, level in op.space.levels(settings)
+        )
 
     def _leave_out(self, feature: str, why: str) -> None:
         self.untested[feature] = why

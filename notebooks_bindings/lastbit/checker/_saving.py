@@ -38,7 +38,8 @@ class Saver:
         if trial is None:
             return finding
         if self.kernel and fault.shown_by and len(examination.outcomes) > 1:
-            trial = shrink(op, self.kernel, trial, fault.shown_by)
+            with examination.attempting("shrink a case"):
+                trial = shrink(op, self.kernel, trial, fault.shown_by)
         contract = op.contract.options() | (
             {"precision": fault.precision} if fault.precision else {}
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -69,13 +70,19 @@ class Outcome:
     trial: Trial
     results: Arrays = field(default_factory=dict)
     problem: str = ""
-    """Why there are no results: "raises", "wrong return", "unreadable output", one of `FATAL`, or
-    "not run" after too many of those."""
+    """Why there are no results: "raises", "wrong return", "wrong shape", "unreadable output", one
+    of `FATAL`, or "not run" after too many of those."""
     error: str = ""
     overwritten: tuple[str, ...] = ()
     overrun: tuple[str, ...] = ()
     """The inputs beside which memory was written."""
+    accident: bool = False
+    """It raised an error that nobody wrote in order to refuse a case, such as an IndexError."""
     unrepeatable: str = ""
+
+    @cached_property
+    def elements(self) -> int:
+        return self.trial.elements + sum(x.size for x in self.results.values())
 
     @property
     def fatal(self) -> bool:
@@ -93,7 +100,7 @@ def difference(results: Arrays, others: Arrays) -> str:
         other = others.get(name)
         if other is None or (x.shape, x.dtype) != (other.shape, other.dtype):
             return f"{name} changes its shape or dtype"
-        if first := (comparison := compare(other, x)).first:
+        if x.tobytes() != other.tobytes() and (first := (comparison := compare(other, x)).first):
             return (
                 f"{comparison.differing} of {comparison.count} elements of {name} change, first "
                 f"at {list(first.position)}, from {first.expected:.9g} to {first.actual:.9g}"

@@ -22,32 +22,49 @@ _COLOURS = {PASS: "#1a7f37", FAIL: "#cf222e", INCONCLUSIVE: "#9a6700", NOT_TESTE
 
 @dataclass(frozen=True)
 class Part:
-    """One of health, conventions, structure, accuracy and parity."""
+    """One of health, conventions, structure, accuracy and parity.
+
+    Attributes:
+        status: "pass", "fail", "inconclusive" or "not tested".
+        required: Whether the contract needs it to pass.
+        detail: What was seen, in words.
+    """
 
     status: str
-    """"pass", "fail", "inconclusive" or "not tested"."""
     required: bool
     detail: str
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault: its broad `kind`, and its own `name`. Both may be "unexplained"."""
+    """One fault.
+
+    Attributes:
+        part: The part of the verdict that it fails.
+        kind, name: Its broad kind, and its own name. Both may be "unexplained".
+        evidence: What the experiments showed, and any declaration that would settle it.
+        case: A small case that shows it, if one case can.
+        path: Where that case was saved, for `replay`.
+    """
 
     part: str
     kind: str
     name: str
     evidence: str
     case: Case | None = field(repr=False)
-    """A small case that shows it."""
     path: Path | None
-    """Where that case was saved, for `replay`."""
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The tile of one output, at one input dtype, that comes nearest to its bound or passes it
-    furthest. The error and the bound are relative; the bound is that of the class `precision`."""
+    """The tile of one output that passes its bound furthest or, if none does, one that comes near.
+
+    Attributes:
+        dtype, output: The inputs' dtype, and the output's name.
+        precision: The class whose bound it is.
+        error, bound: Both relative to the size of the true tile.
+        case, where: The case's name, and the tile's place in the output.
+    """
 
     dtype: str
     output: str
@@ -60,12 +77,15 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Coverage:
-    """How far the cases that were judged reach."""
+    """How far the cases that were judged reach.
+
+    Attributes:
+        largest: The most tokens, heads, rows and so on, each in some case.
+        bias: For each input dtype, the smallest relative bias that would have been seen.
+    """
 
     largest: Mapping[str, int] = field(default_factory=dict)
-    """The most tokens, heads, rows and so on, each in some case."""
     bias: Mapping[str, float] = field(default_factory=dict)
-    """For each input dtype, the smallest relative bias of the output that would have been seen."""
 
     def __str__(self) -> str:
         sizes = ", ".join(f"{size} {noun}" for noun, size in self.largest.items())
@@ -76,7 +96,22 @@ class Coverage:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """What `check` found. It is true when every part that the contract needs ran and passed."""
+    """What `check` found. It is true when every part that the contract needs ran and passed.
+
+    Attributes:
+        op, kernel, cases: The op's and the kernel's names, and the number of cases.
+        parts: Each `Part`, by name.
+        findings: The faults, led by the one that accounts for most failures.
+        conventions: Those that were read off the kernel, as `conventions=` takes them.
+        precision: For each input dtype, the tightest class met.
+        accuracy: An `Accuracy` for each input dtype and output.
+        recipes: Those that it matches bit for bit.
+        not_tested: The features left out, each with its reason.
+        notes: Remarks, such as on ill-conditioned cases.
+        contract: The keywords that it was held to.
+        invariance: Whether its bits are invariant to "batching", "packing" and "splitting".
+        coverage: How far the cases reach.
+    """
 
     op: str
     kernel: str
@@ -84,18 +119,13 @@ class Verdict:
     parts: Mapping[str, Part]
     findings: tuple[Finding, ...]
     conventions: Mapping[str, Any]
-    """As they were read off the kernel."""
     precision: Mapping[str, str | None]
-    """For each input dtype, the tightest class met."""
     accuracy: tuple[Accuracy, ...]
     recipes: tuple[str, ...]
-    """Those that it matches bit for bit."""
     not_tested: Mapping[str, str]
-    """Features, and why."""
     notes: tuple[str, ...]
     contract: Mapping[str, Any]
     invariance: Mapping[str, bool] = field(default_factory=dict)
-    """Whether the bits are invariant to "batching", "packing" and "splitting", where tried."""
     coverage: Coverage = field(default_factory=Coverage)
 
     @property

@@ -63,9 +63,9 @@ def test_every_hard_value_meets_every_real_size(regime):
 
 def test_a_pass_says_what_it_covered():
     verdict = lb.check("rope", lb.rope, sizes=16, arrays="numpy", dtypes="float32", **QUIET)
-    assert verdict.coverage.largest == {"tokens": 8192, "heads": 128, "rows": 64}
+    assert verdict.coverage.largest == {"tokens": 65537, "heads": 128, "rows": 1025}
     assert verdict.coverage.bias["float32"] < 1e-4
-    assert "Covered: up to 8192 tokens" in str(verdict)
+    assert "Covered: up to 65537 tokens" in str(verdict)
 
 
 @pytest.mark.parametrize("gate", [-1e9, -1e30])
@@ -154,6 +154,77 @@ def test_a_fault_without_a_name_is_described():
     assert "are those of k_out" in lb.check("rope", cross_wired, **SMALL).findings[0].evidence
 
 
+def test_lanes_that_are_only_misplaced_are_listed():
+    def fn(q, k, cos, sin):
+        q_out, k_out = lb.rope(q, k, cos, sin)
+        return q_out[..., [0, 1, 2, 7, 3, *range(5, 7), 4, *range(8, 16)]], k_out
+
+    finding = only_finding(lb.check("rope", fn, **SMALL))
+    assert (
+        "the lanes 3, 4, 7 (axis 3) hold the true results of the lanes 7, 3, 4" in finding.evidence
+    )
+
+
+def test_a_result_that_depends_on_another_head_is_told_so():
+    def fn(q, k, cos, sin):
+        return lb.rope(q + np.roll(q, 1, 1) * np.float32(0.3), k, cos, sin)
+
+    evidence = lb.check("rope", fn, **SMALL).findings[0].evidence
+    assert "A change in head 1 of q reaches the heads 1-2 of q_out" in evidence
+
+
+def test_a_backward_pass_that_lacks_an_input_is_told_which():
+    def fn(q, k, v, initial_state, **options):
+        right = gdn.plain(q, k, v, initial_state=initial_state, **options)
+        if initial_state is None or not q.requires_grad or right[1] is None:
+            return right
+        lacking = gdn.plain(
+            q, k, v, initial_state=initial_state - initial_state.detach(), **options
+        )
+        return [x.detach() + (y - y.detach()) for x, y in zip(right, lacking, strict=True)]
+
+    evidence = lb.check("gated_delta_rule", fn, **SMALL | {"arrays": "torch"}).findings[0].evidence
+    assert "as if initial_state were 0" in evidence
+
+
+def test_an_accident_is_no_refusal_of_a_keyword_that_the_kernel_names():
+    def failing(how):
+        def fn(q, k, cos, sin, unsqueeze_dim=1):
+            return lb.rope(q, k, cos, sin) if unsqueeze_dim == 1 else how()
+
+        return lb.check("rope", fn, **SMALL)
+
+    def on_purpose():
+        raise RuntimeError("unsupported")
+
+    assert only_finding(failing(lambda: [][0])).name == "raises"
+    assert "unsupported" in failing(on_purpose).not_tested["unsqueeze_dim"]
+
+
+@pytest.mark.parametrize("step", ["explain", "Bisection", "symptoms.where"])
+def test_an_error_in_the_diagnosis_does_not_cost_the_verdict(step, monkeypatch):
+    monkeypatch.setattr(f"lastbit.checker._diagnosis.diagnose.{step}", lambda *_: 1 / 0)
+    verdict = lb.check("tri_inverse", lambda l: lb.tri_inverse(l)[:, ::-1], **SMALL)
+    assert (verdict.exit_code, len(verdict.findings) > 0) == (1, True)
+    assert "ZeroDivisionError" in verdict.notes[0]
+
+
+def test_a_configs_number_is_fitted():
+    def fn(config, position_ids):
+        if config["rope_parameters"]["rope_type"] == "llama3":
+            config["rope_scaling"]["original_max_position_embeddings"] = 3000
+        return lb.rope_tables(config, position_ids)
+
+    evidence = lb.check("rope_tables", fn, **SMALL | {"sizes": 64}).findings[0].evidence
+    assert "if original_max_position_embeddings is 3000, not 8192" in evidence
+
+
+def test_a_misread_position_is_measured():
+    fn = tables.kernel(positions=lambda x: x.clamp(max=2047))
+    evidence = lb.check("rope_tables", fn, sizes=64, quick=True, **QUIET).findings[0].evidence
+    assert " as 2047" in evidence
+
+
 def test_a_table_entry_is_named_with_its_frequency():
     fn = tables.kernel(rates=lambda x: x * (1 - 0.5 * (torch.arange(len(x)) == 30)))
     evidence = lb.check("rope_tables", fn, sizes=64, quick=True, **QUIET).findings[0].evidence
@@ -168,7 +239,7 @@ def test_a_yarn_variant_that_is_lacking_is_quoted():
 
 def test_a_budget_finds_what_the_suite_does_not_reach():
     def fn(q, k, cos, sin):
-        return lb.rope(q, k, cos, -sin if 5 <= q.shape[2] <= 14 else sin)
+        return lb.rope(q, k, cos, -sin if 9 <= q.shape[2] <= 14 else sin)
 
     assert lb.check("rope", fn, **SMALL).ok
     assert "tokens" in only_finding(lb.check("rope", fn, budget=600, **SMALL)).evidence

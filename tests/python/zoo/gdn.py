@@ -207,9 +207,15 @@ def rms_norm(x):
 
 
 def packing(slip=None):
+    cache = {}
+
     def fn(q, k, v, g, beta, initial_state, output_final_state, cu_seqlens=None, **options):
         if cu_seqlens is None:
             return plain(q, k, v, g, beta, initial_state, output_final_state, **options)
+        if slip == "cached":
+            cu_seqlens = cache.setdefault((len(cu_seqlens), q.shape[1]), cu_seqlens)
+        if slip == "scale" and "scale" in options:
+            cu_seqlens[len(cu_seqlens)]
         results = []
         for n, (start, stop) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
             slot = {"first state": 0, "32 states": n % 32}.get(slip, n)
@@ -223,17 +229,17 @@ def packing(slip=None):
     return fn
 
 
-def pooled(padding_slot=None, least=0):
-    def fn(q, k, v, initial_state, state_indices=None, inplace_state=False, **options):
+def pooled(padding_slot=None, least=0, fn=plain):
+    def on_a_pool(q, k, v, initial_state, state_indices=None, inplace_state=False, **options):
         if state_indices is None:
-            return plain(q, k, v, initial_state=initial_state, **options)
-        out, states = plain(q, k, v, initial_state=initial_state[state_indices], **options)
+            return fn(q, k, v, initial_state=initial_state, **options)
+        out, states = fn(q, k, v, initial_state=initial_state[state_indices], **options)
         for slot, state in zip(state_indices.tolist(), states, strict=True):
             if slot >= least or padding_slot is not None:
                 initial_state[slot if slot >= 0 else padding_slot] = state
         return out, initial_state
 
-    return fn
+    return on_a_pool
 
 
 def packing_needs_states(q, k, v, cu_seqlens=None, **options):
@@ -241,13 +247,13 @@ def packing_needs_states(q, k, v, cu_seqlens=None, **options):
     return packing()(q, k, v, cu_seqlens=cu_seqlens, **options)
 
 
-def gate_optional(gradient_without_gate=same):
-    def fn(q, k, v, g, beta, **options):
+def gate_optional(gradient_without_gate=same, fn=plain):
+    def with_or_without(q, k, v, g, beta, **options):
         if g is None:
             g, k = torch.zeros(beta.shape), with_gradient(k, gradient_without_gate)
-        return plain(q, k, v, g, beta, **options)
+        return fn(q, k, v, g, beta, **options)
 
-    return fn
+    return with_or_without
 
 
 def state_in_place(q, k, v, initial_state, **options):
@@ -271,6 +277,7 @@ def noisy(x):
 calls = itertools.count()
 specimen = specimens_of("gated_delta_rule")
 value_major = changed(initial_state=lambda x: x.mT, state=lambda x: x.mT)
+value_major_in_place = changed(state_in_place, initial_state=lambda x: x.mT, state=lambda x: x.mT)
 by_multiplier = changed(g=torch.log)
 unscaled = with_scale(lambda k, v: 1)
 always_normalising = changed(use_qk_l2norm_in_kernel=lambda _: True)
@@ -278,10 +285,9 @@ floored = partial(torch.nn.functional.normalize, dim=-1)
 
 SOUND = [
     specimen("recurrent", kernel(recurrent), precision="float32"),
-    specimen("chunks-of-64", plain, precision="float32"),
     specimen("chunks-of-16", kernel(size=16, invert=inverse.by_rows), precision="float32"),
     specimen("chunks-of-24", kernel(size=24), precision="float32"),
-    specimen("chunks-of-128", kernel(size=128), precision="float32"),
+    specimen("chunks-of-128", kernel(size=128, sums=in_base_2), precision="float32"),
     specimen("doubling", kernel(invert=inverse.doubling), precision="float32"),
     specimen("float64", kernel(work=torch.float64, size=32), precision="float32"),
     specimen("without-w", kernel(without_w, size=48)),
@@ -292,31 +298,41 @@ SOUND = [
     specimen("chopped-tf32", kernel(narrow=partial(chopped, bits=11))),
     specimen("input-dtype", in_input_dtype),
     specimen("decode-or-prefill", by_length(kernel(recurrent), tensor_cores)),
-    specimen("packing", packing(), supports="packing"),
-    specimen("pool", pooled(), supports="state_pool"),
-    specimen("state-in-place", state_in_place, inplace=True),
+    specimen(
+        "every-option",
+        pooled(fn=gate_optional(fn=packing())),
+        precision="float32",
+        supports=("packing", "state_pool", "no_gate"),
+    ),
     specimen("whole-chunks-only", limited(lambda n: n % 64 == 0), token_multiple=64),
     specimen("short-only", limited(lambda n: n <= 48), max_tokens=48),
-    specimen("scale-folded", unscaled, conventions={"scale": 1}),
-    specimen("value-major", value_major, conventions={"state_layout": "vk"}),
+    specimen(
+        "like-a-server",
+        with_scale(lambda k, v: 1, pooled(least=1, fn=value_major_in_place)),
+        conventions={"scale": 1, "state_layout": "vk", "padding_slot": 0},
+        inplace=True,
+    ),
+    specimen(
+        "always-normalises",
+        changed(
+            kernel(sums=sequential_sum, norm=rms_norm),
+            use_qk_l2norm_in_kernel=lambda _: True,
+            beta=lambda x: 2 * x,
+        ),
+        conventions={"l2norm": "always", "epsilon": "mean 1e-6", "beta_factor": 2},
+    ),
     specimen(
         "other-conventions",
         changed(kernel(tiled=True, norm=floored), g=torch.log),
         conventions={"gate": "multiplier", "head_mapping": "tiled", "epsilon": "floor 1e-12"},
     ),
     specimen("sequential-sum", kernel(sums=sequential_sum), precision="float32"),
-    specimen("sums-in-base-2", kernel(sums=in_base_2), precision="float32"),
     specimen("transition-matrices", by_length(kernel(by_transitions), plain, 70)),
     specimen("fast-path-when-long", by_length(plain, tensor_cores, 256)),
     specimen("tf32-for-the-output-only", kernel(read=partial(chopped, bits=11))),
     specimen("bfloat16-for-the-output-only", kernel(read=bfloat16)),
     specimen("bfloat16-l2norm-only", kernel(norm=narrow_l2norm)),
     specimen("scale-last", changed(unscaled, out=lambda x: x * 0.125), sizes=64, lacks="scale"),
-    specimen("always-normalises", always_normalising, conventions={"l2norm": "always"}),
-    specimen("rms-norm", kernel(norm=rms_norm), conventions={"epsilon": "mean 1e-6"}),
-    specimen("slot-0-pads", pooled(least=1), conventions={"padding_slot": 0}),
-    specimen("gate-optional", gate_optional(), supports="no_gate"),
-    specimen("beta-doubled", changed(beta=lambda x: 2 * x), conventions={"beta_factor": 2}),
 ]
 
 FAULTY = [
@@ -448,6 +464,11 @@ FAULTY = [
         "backward: scaled gradient",
     ),
     specimen(
+        "gradient-bias",
+        changed(tensor_cores, v=partial(with_gradient, change=lambda x: 1.02 * x)),
+        "backward: scaled gradient",
+    ),
+    specimen(
         "norm-detached",
         kernel(norm=lambda x: x * (x.detach().square().sum(-1, keepdim=True) + 1e-6).rsqrt()),
         "backward: wrong gradient",
@@ -509,6 +530,8 @@ FAULTY = [
         "formula: gate factor",
         dtypes="bfloat16",
     ),
+    specimen("offsets-cached", packing("cached"), "carry: packing"),
+    specimen("packing-and-scale", packing("scale"), "interface: raises", quick=False),
     specimen("packing-needs-states", packing_needs_states, "interface: raises"),
     specimen("gradient-without-gate", gate_optional(lambda x: x / 2), "backward: scaled gradient"),
     specimen("gate-halved", changed(g=lambda g: g / 2), "convention: gate factor"),

@@ -135,7 +135,7 @@ FAULTY = [
     specimen("transposed", lambda l: plain(l).mT, "convention: transposed"),
     specimen("no-diagonal", lambda l: plain(l).tril(-1), "convention: no diagonal"),
     specimen("unjoined", kernel(by_blocks, size=16, sign=0), "formula: blocks not joined"),
-    specimen("join-sign", kernel(by_blocks, size=32, sign=1), "indexing: matrix size"),
+    specimen("join-sign", kernel(by_blocks, size=32, sign=1), "formula: block join"),
     specimen("bfloat16-input", lambda l: plain(through(l, torch.bfloat16)), "narrow arithmetic"),
     specimen("first-matrix", lambda l: plain(l[:1]).expand_as(l), "indexing: rows"),
     specimen("last-of-many", spoiled(lambda x, l: x[8:].zero_()), "indexing: rows"),

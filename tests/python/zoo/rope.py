@@ -202,6 +202,17 @@ def k_by_strides_of_q(q, k, cos, sin):
     return eager(q, k if fits or q.stride(1) < q.stride(2) else misread, cos, sin)
 
 
+def cross_wired(q, k, cos, sin):
+    q, k = eager(q, k, cos, sin)
+    return torch.cat([q[..., :8], k[:, :1, :, 8:].expand_as(q[..., 8:])], -1), k
+
+
+def rows_taken_as_tokens(x):
+    """Keeps the inner strides, and takes a row to follow on from the one before it."""
+    stride = x.shape[1] * x.stride(1)
+    return x.as_strided(x.shape, (stride, *x.stride()[1:])) if x.stride(2) == x.shape[3] else x
+
+
 def ernie(q, k, cos, sin):
     return kernel(tables=lambda x: x.repeat_interleave(2, -1), axis=2)(q, k, cos, sin)
 
@@ -211,7 +222,6 @@ specimen = specimens_of("rope")
 neighbours = kernel(partial(step, turn=neighbour_turn))
 
 SOUND = [
-    specimen("eager", eager),
     specimen("eager-exact", eager, exact=True),
     specimen("wide", kernel(wide), exact="wide"),
     specimen("float64", kernel(partial(wide, work=torch.float64))),
@@ -295,6 +305,18 @@ FAULTY = [
     specimen("heads-reversed", after(lambda y, x, cos: y.flip(1)), "indexing: heads"),
     specimen("strides", before(as_if_dense), "indexing: strides"),
     specimen("k-by-strides-of-q", k_by_strides_of_q, "indexing: strides"),
+    specimen("row-stride", before(rows_taken_as_tokens), "indexing: strides"),
+    specimen(
+        "storage-offset",
+        before(lambda x: x.as_strided(x.shape, x.stride(), 0) if x.is_contiguous() else x),
+        "indexing: strides",
+    ),
+    specimen("cross-wired", cross_wired, "indexing: cross-wired"),
+    specimen(
+        "result-layout",
+        after(lambda y, x, cos: y.transpose(1, 2).reshape(y.shape)),
+        "indexing",
+    ),
     specimen("stray-write", stray_write, "indexing: stray write"),
     specimen("axis-ignored", ignores_axis, "flag: unsqueeze_dim"),
     specimen("in-place", in_place, "overwrite"),

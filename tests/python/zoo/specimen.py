@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 import torch
 
 import lastbit as lb
+from lastbit.checker._judge import MISHAP
 
 
 @dataclass
@@ -20,7 +21,9 @@ class Specimen:
 
     def check(self, **options):
         options = {"save_to": False, "progress": False} | options | self.options
-        return lb.check(self.op, self.fn, **options)
+        verdict = lb.check(self.op, self.fn, **options)
+        assert not any(note.startswith(MISHAP) for note in verdict.notes), verdict
+        return verdict
 
     def unnamed(self, verdict):
         found = {name for f in verdict.findings for name in (f.kind, f"{f.kind}: {f.name}")}

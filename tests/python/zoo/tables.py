@@ -43,7 +43,7 @@ def scaled(frequencies, settings, width, slip, length, limit):
         original = settings["original_max_position_embeddings"]
         long = length >= original if slip == "long too early" else length > original
         factors = torch.tensor(settings["long_factor" if long else "short_factor"])
-        gain = math.sqrt(1 + math.log(settings["factor"], original))
+        gain = math.sqrt(1 + math.log(settings.get("factor", limit / original), original))
         return frequencies / factors, settings.get("attention_factor", gain)
     if kind == "llama3":
         turns = settings["original_max_position_embeddings"] * frequencies / math.tau
@@ -173,7 +173,7 @@ FAULTY = [
     specimen("long-too-early", kernel("long too early"), "formula: longrope length"),
     specimen("never-reset", never_reset(), "carry: stale inputs"),
     specimen("slow-pairs-stand", kernel(rates=lambda x: x * (x > 4e-7)), "formula: frequencies"),
-    specimen("positions-of-16-bits", kernel(positions=lambda x: x % 65536), "angle precision"),
+    specimen("positions-of-16-bits", kernel(positions=lambda x: x % 65536), "indexing"),
     specimen(
         "two-at-once",
         kernel("mscales unread", positions=bfloat16),

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+import numpy as np
+
 from lastbit.checker._kernel import Handling, Host
 from lastbit.checker._op import Op
 
@@ -34,7 +36,7 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     channel = Connection(descriptor)
     os.register_at_fork(after_in_child=channel.close)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError), np.errstate(all="ignore"):
         try:
             host = channel.recv().loader()
             channel.send(host.description)

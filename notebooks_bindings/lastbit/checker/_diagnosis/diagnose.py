@@ -17,9 +17,18 @@ from lastbit.checker._suite.common import VALUE_RANGE
 from lastbit.checker._suite.factors import DRAW, Blame
 from lastbit.checker._trial import GRADIENT, Arrays, Fault, Outcome
 
-from . import health, symptoms
+from . import contents, dependence, health, symptoms
 from .fitting import Explanation, explain
-from .trigger import CLEAR, HARD_VALUE, OPTION, SIZE, Bisection, Trigger, problem_type
+from .trigger import (
+    CLEAR,
+    HARD_VALUE,
+    OPTION,
+    PART_OF_THE_OP,
+    SIZE,
+    Bisection,
+    Trigger,
+    problem_type,
+)
 
 _MAX_INQUIRIES = 10
 _SLIGHT = 0.1
@@ -75,7 +84,13 @@ class Diagnosis:
             for fault in detector(examination):
                 self._record(fault, before - len(examination.open))
                 before = len(examination.open)
-        self._inquire()
+        with examination.attempting("find every trigger"):
+            self._inquire()
+        if examination.open and examination.mishaps:
+            first = examination.open[0]
+            seen = f"On {first.trial.name}, {first.error or examination.miss(first)}."
+            part = "health" if first.problem else "accuracy"
+            self._record(Fault(part, *_UNEXPLAINED, seen, first.trial), len(examination.open))
         order = sorted(range(len(self._faults)), key=lambda i: -self._explained[i])
         return [self._finished(i) for i in order]
 
@@ -96,7 +111,9 @@ class Diagnosis:
                 continue
             inquiries += 1
             trigger = bisection.trigger()
-            explanation = None if start.problem else explain(examination, trigger)
+            explanation = None
+            with examination.attempting("fit a reading"):
+                explanation = None if start.problem else explain(examination, trigger)
             if explanation and explanation.everywhere:
                 faults = [self._deviation(x, explanation, None) for x in explanation.alternatives]
                 examination.adopt(explanation.reading)
@@ -189,7 +206,10 @@ class Diagnosis:
         firsts = {o.trial.dtype: o for o in reversed(ordinary)}
         if len(ordinary) > 1 and ordinary[1] in examination.open:
             stale = ordinary[1].trial.settings == {DRAW: 1} and ordinary[0] not in examination.open
-            if stale and (label := symptoms.stale_inputs(examination, *ordinary[:2])):
+            label = None
+            with examination.attempting("look for stale inputs"):
+                label = symptoms.stale_inputs(examination, *ordinary[:2]) if stale else None
+            if label:
                 examination.settle(examination.open)
                 yield Fault("health", label.kind, label.name, _sentences(label.text), None)
 
@@ -220,7 +240,7 @@ class Diagnosis:
         miss = worst(
             {n: x for n, x in misses.items() if n in after and after[n].excess <= 1} or misses
         )
-        seen = f"On {witness.trial.name}, {miss}, and is right if read so"
+        seen = f"On {witness.trial.name}, {miss}. That explains the error"
         if blame.kind == "narrow arithmetic" and miss.error > _SLIGHT and _is_hard(witness):
             blame = VALUE_RANGE  # the narrow format's range is lost, and not only its precision
         if trigger:
@@ -263,7 +283,11 @@ class Diagnosis:
 
     def _failure(self, trigger: Trigger) -> Fault:
         examination, outcome = self.examination, trigger.reduced
-        miss, label = examination.miss(outcome), self._label(trigger)
+        miss, label, where = examination.miss(outcome), Label(*_blame_of(trigger), ""), ""
+        with examination.attempting("describe a failure"):
+            where = symptoms.where(examination, outcome)
+            label = self._label(trigger)
+            label = self._described(label, trigger)
         remedy = self._lacks(trigger)
         if own := self._held_to(outcome):
             remedy = (
@@ -274,7 +298,7 @@ class Diagnosis:
             label.text,
             str(trigger),
             f"On {outcome.trial.name}, {miss}",
-            symptoms.where(examination, outcome),
+            where,
             remedy,
         )
         unmeasured = miss.flaw and miss.flaw != "bias" and label.kind != "backward"
@@ -288,7 +312,6 @@ class Diagnosis:
         examination, outcome = self.examination, trigger.reduced
         miss = examination.miss(outcome)
         blames = [condition for condition in trigger.conditions if condition.blame]
-        blame = (blames[0].blame if blames else None) or _UNEXPLAINED
         by_value = bool(blames) and blames[0].rank == HARD_VALUE
 
         def fits(expected: Arrays) -> bool:
@@ -318,7 +341,19 @@ class Diagnosis:
         by_call = bool(blames) and blames[0].rank <= OPTION
         if not (miss.flaw or by_call) and (label := symptoms.sees_the_future(examination, outcome)):
             return label
-        return Label(*blame, "No known fault accounts for this" if blame is _UNEXPLAINED else "")
+        return Label(*_blame_of(trigger), "")
+
+    def _described(self, label: Label, trigger: Trigger) -> Label:
+        """Adds what the results hold and depend on, which names a fault that has no trigger."""
+        seen = contents.labels(self.examination, trigger.reduced)
+        if not label.text or label.kind == "backward":
+            seen += dependence.labels(self.examination, trigger.reduced)
+        triggered = any(c.blame and c.rank < PART_OF_THE_OP for c in trigger.conditions)
+        kind, name, _ = seen[0] if seen and not (label.text or triggered) else label
+        text = _sentences(label.text, *(x.text for x in seen))
+        return Label(
+            kind, name, text or "No known fault accounts for this" * (kind == "unexplained")
+        )
 
     def _lacks(self, trigger: Trigger) -> str:
         """The declaration that would leave the failing cases out."""
@@ -332,6 +367,10 @@ class Diagnosis:
             if (condition.factor, condition.edge) == ("rows", 1) and trigger.minimal.problem:
                 return "If it is not meant to take batches, declare lacks=['batches']"
         return ""
+
+
+def _blame_of(trigger: Trigger) -> Blame:
+    return next((c.blame for c in trigger.conditions if c.blame), _UNEXPLAINED)
 
 
 def _local_blame(own: Blame, trigger: Trigger) -> Blame:

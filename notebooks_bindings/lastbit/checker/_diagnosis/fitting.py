@@ -22,7 +22,7 @@ from lastbit.checker._trial import GRADIENT, Arrays, Outcome
 from .trigger import Trigger
 
 _CLEARLY = 2.0
-_WORK = 90_000_000
+_WORK = 130_000_000
 """The elements that the models of one search may go through."""
 _FLOAT32_NOISE = 1e-5
 _NOTHING = np.empty(0)
@@ -37,10 +37,6 @@ class Explanation(NamedTuple):
     witness: Outcome
     everywhere: bool
     """False if cases that pass refute it, so that it holds only under the trigger."""
-
-
-def _size(outcome: Outcome) -> int:
-    return outcome.trial.elements + sum(x.size for x in outcome.results.values())
 
 
 def _with(reading: Reading, alternatives: Sequence[Alternative]) -> Reading:
@@ -59,12 +55,14 @@ class _Witness:
         self.right = {name for name, miss in misses.items() if miss.excess <= 1}
         self.wrong = [name for name, miss in misses.items() if _can_be_fitted(miss)]
         self.biased = bool(self.wrong) and all(misses[name].flaw == "bias" for name in self.wrong)
-        self.models_left = max(_WORK // _size(outcome), 40)
+        self.models_left = max(_WORK // outcome.elements, 40)
         self._before = self._errors(examination.expected(outcome))
 
     def expected(self, reading: Reading) -> Arrays:
         self.models_left -= 1
-        return _changes.expected_under(self.examination.op, self.outcome.trial, reading)
+        with self.examination.attempting("try some readings"):
+            return _changes.expected_under(self.examination.op, self.outcome.trial, reading)
+        return {}
 
     def _errors(self, expected: Arrays) -> dict[str, float]:
         """Each output's relative error, as a mean over its tiles."""
@@ -158,9 +156,10 @@ class _Search:
         }
         own = [*_changes.at_edges(self.op, outcome, edges), *self.op.alternatives(outcome)]
         shared = list(_changes.anywhere(self.op, outcome))
+        likely = itertools.filterfalse(_changes.is_rare, shared)
         return [
             [x for x in group if isinstance(x, kind)]
-            for group in (own, shared)
+            for group in (own, list(likely), list(filter(_changes.is_rare, shared)))
             for kind in ((Fit,) if witness.biased else (Alternative, Fit))
         ]
 
@@ -259,7 +258,7 @@ class _Search:
             best = min(tied, key=lambda x: sum(map(str.isdigit, str(x[0].value))))
         everywhere = self._holds_on(passing, readings[best], _CLEARLY) == len(passing)
         if not everywhere:  # it must then account for its trigger, and not for one case of it
-            alike = _sample([o for o in examination.open if self._shares_trigger(o)], _SAMPLE)
+            alike = _sample([o for o in examination.wrong if self._shares_trigger(o)], _SAMPLE)
             reduced = _Witness(examination, self.trigger.reduced)
             if 2 * self._holds_on(alike, readings[best], _CLEARLY) < len(alike):
                 return None
@@ -271,7 +270,7 @@ class _Search:
 def _sample(outcomes: Sequence[Outcome], count: int) -> list[Outcome]:
     """Small ones, from all over the list and from its end, where the latest experiments are."""
     usable = [o for o in outcomes if not o.trial.backward and o.trial.family != "nan"]
-    small = [o for o in usable if _size(o) <= 600_000]
+    small = [o for o in usable if o.elements <= 600_000]
     spread = small[:: max(1, 2 * len(small) // count)]
     return list(dict.fromkeys([*spread, *small[-count // 2 :]]))
 

@@ -1,118 +1,65 @@
-"""What can be said of a failure without a model of it: where it is, and what stands there."""
+"""What can be said of a failure without a model of it: where it is, and how it behaves."""
 
-import itertools
+import re
+import reprlib
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from lastbit._base.arrays import Array
+from lastbit._base.arrays import FLOAT_DTYPES, Array
 from lastbit.checker._changes import expected_under
 from lastbit.checker._grading.bias import gain
 from lastbit.checker._grading.examination import Examination
-from lastbit.checker._op import Label, ranges
+from lastbit.checker._op import Label, Op, ranges
 from lastbit.checker._reference import worst
 from lastbit.checker._suite.factors import DRAW
 from lastbit.checker._trial import Arrays, Outcome
 
+GLARING = 0.08
+"""From this error on, single elements can be told to be wrong."""
+
+
+def wrong_elements(got: Array, wanted: Array) -> Array:
+    """Those that are off by 4% of their vector's size, which no rounding explains."""
+    size = np.sqrt(np.mean(wanted * wanted, -1, keepdims=True))
+    return np.abs(got - wanted) > 0.04 * np.where(size > 0, size, size.max() or 1)
+
 
 def where(examination: Examination, outcome: Outcome) -> str:
-    """Which outputs are wrong, which part of the worst one, and what that part holds."""
+    """Which outputs are wrong, and which part of the worst one."""
     op, miss, misses = examination.op, examination.miss(outcome), examination.misses(outcome)
     sentences = []
     if right := [name for name, other in misses.items() if other.excess <= 1]:
         sentences.append(f"{', '.join(right)} {'are' if right[1:] else 'is'} right.")
-    if miss.flaw not in ("", "not finite"):
+    if miss.flaw != "not finite" and (miss.flaw or miss.error < GLARING):
         return " ".join(sentences)
     got = outcome.results[miss.output].astype(np.float64)
     wanted = examination.expected(outcome)[miss.output]
-    size = np.sqrt(np.mean(wanted * wanted, -1, keepdims=True))
-    error = np.abs(got - wanted) / np.where(size > 0, size, size.max() or 1)
-    wrong = ~np.isfinite(got) if miss.flaw else error > 0.04
-    if not wrong.any() or (not miss.flaw and miss.error < 0.08):
-        return " ".join(sentences)
+    wrong = ~np.isfinite(got) if miss.flaw else wrong_elements(got, wanted)
     parts = []
-    for axis, letter in enumerate(op.axes_of(miss.output, outcome.trial.inputs)):
+    for axis, noun in enumerate(nouns_of(op, miss.output, outcome.trial.inputs)):
         hit = np.flatnonzero(wrong.any(tuple(i for i in range(got.ndim) if i != axis)))
         # Where few elements are wrong, chance leaves gaps.
-        if len(hit) < got.shape[axis] and (wrong.sum() >= 8 * len(hit) or len(hit) <= 2):
-            noun = op.noun(letter) + "s" * (len(hit) > 1)
+        if 0 < len(hit) < got.shape[axis] and (wrong.sum() >= 8 * len(hit) or len(hit) <= 2):
+            noun = plural(noun) if len(hit) > 1 else noun
             parts.append(f"{noun} {ranges(hit)} of {got.shape[axis]} (axis {axis})")
     if parts:
         sentences.append(f"The wrong elements lie in {'; '.join(parts)}.")
-    if not miss.flaw:
-        others = {n: x for n, x in examination.expected(outcome).items() if n != miss.output}
-        found = itertools.chain(
-            _contents(outcome, got, wanted, wrong),
-            _from_elsewhere(got, wrong, others),
-            _factor_by_vector(examination, outcome, miss.output, wanted),
-        )
-        sentences.append(next(found, ""))
-    return " ".join(sentences).strip()
+        if (offsets := outcome.trial.inputs.get("cu_seqlens")) is not None:
+            sentences.append(f"cu_seqlens is {reprlib.repr(offsets.tolist())}.")
+    return " ".join(sentences)
 
 
-def _contents(outcome: Outcome, got: Array, wanted: Array, wrong: Array) -> Iterator[str]:
-    if not got[wrong].any():
-        yield "They are all 0."
-    for name, x in outcome.trial.inputs.items():
-        if np.shape(x) == got.shape and np.array_equal(x[wrong].astype(np.float64), got[wrong]):
-            yield f"They are those of the input {name}, unchanged."
-    factor = gain(got[wrong], wanted[wrong])
-    if factor and wrong.sum() > 8 and _near(got[wrong], factor * wanted[wrong]):
-        yield f"They are {factor:.4g} times the true ones."
-    at = tuple(np.argwhere(wrong.any(-1))[0].tolist())
-    distances = np.linalg.norm(wanted - got[at], axis=-1)
-    source = np.unravel_index(np.argmin(distances), distances.shape)
-    if got.shape[-1] >= 8 and source != at and got[at].any() and _near(got[at], wanted[source]):
-        yield f"{list(at)} holds the true result of {list(map(int, source))}."
+def nouns_of(op: Op, name: str, inputs: Arrays) -> list[str]:
+    """One for each axis of an array. A matrix's second axis of tokens is its columns."""
+    letters = op.axes_of(name, inputs)
+    nouns = [op.noun(letter) for letter in letters]
+    return [*nouns[:-1], "column"] if letters.endswith("tt") else nouns
 
 
-def _from_elsewhere(got: Array, wrong: Array, others: Arrays) -> Iterator[str]:
-    """Whether the wrong lanes of the first wrong vector belong to another output."""
-    at = tuple(np.argwhere(wrong.any(-1))[0].tolist())
-    lanes = wrong[at]
-    for name, x in others.items():
-        if lanes.sum() >= 8 and x.shape[-1:] == got.shape[-1:]:
-            distances = np.linalg.norm(x[..., lanes] - got[at][lanes], axis=-1)
-            source = np.unravel_index(np.argmin(distances), distances.shape)
-            if _near(got[at][lanes], x[source][lanes]):
-                yield f"The wrong lanes of {list(at)} are those of {name}{list(map(int, source))}."
-
-
-def _vector_factors(got: Array | None, wanted: Array) -> Array | None:
-    """If each vector along the last axis is the true one times a factor, those factors."""
-    if got is None or got.shape != wanted.shape or got.shape[-1] < 8:
-        return None
-    got = got.astype(np.float64)
-    factors = (got * wanted).sum(-1) / (wanted * wanted).sum(-1)
-    return factors if _near(factors[..., None] * wanted, got) else None
-
-
-def _factor_by_vector(
-    examination: Examination, outcome: Outcome, output: str, wanted: Array
-) -> Iterator[str]:
-    """A wrong norm or gate leaves each vector's direction right. Doubling each input in turn shows
-    what the factor depends on."""
-    op, trial = examination.op, outcome.trial
-    if (factors := _vector_factors(outcome.results[output], wanted)) is None:
-        return
-    text = (
-        f"Each vector of {output} has the right direction, and is {factors.min():.3g} to "
-        f"{factors.max():.3g} times the true one"
-    )
-    for name, x in trial.inputs.items():
-        if examination.call and isinstance(x, np.ndarray) and x.dtype.kind not in "iub":
-            doubled = replace(trial, inputs=trial.inputs | {name: x + x})
-            true = expected_under(op, doubled, examination.reading).get(output, wanted)
-            after = _vector_factors(examination.call(doubled).results.get(output), true)
-            power = 0 if after is None else np.median(np.log2(np.abs(after / factors)))
-            if abs(power) > 0.1:
-                text += f"; that factor goes as the size of {name} to the power {power:.2g}"
-    yield f"{text}."
-
-
-def _near(got: Array, wanted: Array) -> bool:
-    return bool(np.linalg.norm(got - wanted) < 0.02 * np.linalg.norm(wanted))
+def plural(noun: str) -> str:
+    return re.sub("ix$", "ice", re.sub("y$", "ie", noun)) + "s"
 
 
 def gradient_label(examination: Examination, outcome: Outcome) -> Label:
@@ -128,7 +75,27 @@ def gradient_label(examination: Examination, outcome: Outcome) -> Label:
         text = ", ".join(f"{n} is {factor:.4g} times the true one" for n, factor in factors.items())
         return Label("backward", "scaled gradient", text)
     text = f"The forward pass is right, but not {', '.join(wrong)}"
+    for how, inputs in _simpler_calls(outcome.trial.inputs):
+        try:
+            others = examination.op.truth(replace(outcome.trial, inputs=inputs))
+        except ValueError:  # there is no such call
+            continue
+        found = examination.grader.misses(outcome, {n: others[n] for n in wrong if n in others})
+        if fitting := [name for name, miss in found.items() if miss.excess <= 1 and miss.proved]:
+            text += f". The backward pass finds {', '.join(fitting)} as if {how}"
+            break
     return Label("backward", "wrong gradient", text)
+
+
+def _simpler_calls(inputs: Arrays) -> Iterator[tuple[str, Arrays]]:
+    """Each lacks one input, as a backward pass does that was not handed it."""
+    for name, x in inputs.items():
+        if isinstance(x, bool):
+            yield f"{name} were {not x}", inputs | {name: not x}
+        elif isinstance(x, np.ndarray) and x.dtype.name in FLOAT_DTYPES:
+            yield from ((f"{name} were {n}", inputs | {name: np.full_like(x, n)}) for n in (0, 1))
+        elif x is not None:
+            yield f"{name} were not given", {n: y for n, y in inputs.items() if n != name}
 
 
 def sees_the_future(examination: Examination, outcome: Outcome) -> Label | None:

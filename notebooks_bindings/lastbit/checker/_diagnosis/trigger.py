@@ -185,7 +185,7 @@ class Bisection:
             alike = other.blame == level.blame and other is not level
             if alike and (result := self._run({choice.name: other.value})):
                 (wrong if result[1] > 1 else right).append(other)
-        text = ", or ".join(dict.fromkeys(x.text for x in wrong[:3])) + ", or the like" * (
+        text = ", or ".join(dict.fromkeys(x.text for x in wrong[:3])) + ", among others" * (
             len(wrong) > 3
         )
         if choice.name == "size":

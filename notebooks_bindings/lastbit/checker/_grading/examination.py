@@ -2,23 +2,31 @@
 failures still lack a name."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lastbit.checker._changes import expected_under, moves_tokens
+from lastbit.checker._kernel import one_line, without_bulk
 from lastbit.checker._op import Op
 from lastbit.checker._readings import Reading
 from lastbit.checker._reference import Miss, worst
 from lastbit.checker._suite.factors import DRAW, Settings
-from lastbit.checker._suite.space import LARGEST
+from lastbit.checker._suite.space import LARGEST, Item
 from lastbit.checker._trial import GRADIENT, Arrays, Outcome, Trial
 
 from .grader import Grader
 
 _KERNEL_SECONDS = 90.0
-"""Experiments stop once the kernel has spent so long on them: it may compile for each shape."""
+"""Experiments stop once the kernel has spent so long on them: it may compile for each shape. To
+that is added ten times as long as the grading took, so that a busy machine loses no names."""
 _NEARLY = 16
+_SUITE_ELEMENTS = 400_000_000
+"""In a suite of more, as at a model's head count, the later cases' true results are not kept."""
+_KEPT_ELEMENTS = 2**25
+"""The experiments that are kept have at most so many inputs and results, about 0.4 GB in all."""
 
 
 class Examination:
@@ -41,28 +49,44 @@ class Examination:
         self._by_settings = {
             _key(o.trial.settings): o for o in self.outcomes if o.trial.settings is not None
         }
-        self._kernel_seconds = 0.0
+        self._experiments: dict[frozenset[Item], Outcome] = {}
+        self._seconds_left, start = _KERNEL_SECONDS, time.monotonic()
+        self.mishaps: dict[str, str] = {}
+        """The checker's own steps that failed, with their errors."""
         self.fresh_cases = 0
         """How many cases beyond the suite have passed."""
-        self._as_declared: dict[Outcome, dict[str, Miss]] = {}
-        self._as_read: dict[Outcome, dict[str, Miss]] = {}
+        self._as_declared = WeakKeyDictionary[Outcome, dict[str, Miss]]()
+        self._as_read = WeakKeyDictionary[Outcome, dict[str, Miss]]()
         self.ill_conditioned: dict[str, str] = {}
         self.judged: list[Outcome] = []
         # Ordinary cases come first, since they show the class that the others are held to.
         in_order = sorted(self.outcomes, key=lambda o: o.trial.family != "ordinary")
+        elements = 0
         for i, outcome in enumerate(in_order):
             if not outcome.problem and (why := op.reference(outcome.trial).ill_conditioned):
                 self.ill_conditioned[outcome.trial.name] = why
             elif not outcome.problem:
-                self.as_declared(outcome)
                 self.judged.append(outcome)
+                elements += outcome.elements
+                if worst(self.as_declared(outcome)).excess <= 1 and elements > _SUITE_ELEMENTS:
+                    op.reference(outcome.trial).forget_truth()
             advance((i + 1) / len(in_order))
+        self._seconds_left += 10 * (time.monotonic() - start)
         self.failing = [o for o in self.judged if worst(self.as_declared(o)).excess > 1]
         """The outcomes that are wrong under the declared conventions."""
         self.wrong = list(self.failing)
         """Those that are wrong under the reading found, too."""
         self.open = self.wrong + [o for o in self.outcomes if o.problem]
         """The failures that no finding accounts for yet."""
+
+    @contextmanager
+    def attempting(self, step: str) -> Iterator[None]:
+        """For a step that can neither pass nor fail a kernel. A faulty kernel's results may be
+        anything, and an error in explaining them must not cost the verdict, which notes it."""
+        try:
+            yield
+        except Exception as error:
+            self.mishaps.setdefault(step, one_line(error))
 
     def explore(self, fresh: Iterable[Outcome]) -> None:
         """Grades further outcomes up to the first failure, and keeps only that."""
@@ -74,7 +98,6 @@ class Examination:
                 self.wrong = list(self.failing)
                 self.open = [outcome] if outcome.problem else list(self.failing)
                 return
-            self._as_declared.pop(outcome, None)
             self.fresh_cases += 1
 
     def as_declared(self, outcome: Outcome) -> dict[str, Miss]:
@@ -143,7 +166,8 @@ class Examination:
         return truth | expected_under(self.op, outcome.trial, self.reading)
 
     def adopt(self, reading: Reading) -> None:
-        self.reading, self._as_read = reading, {}
+        self.reading = reading
+        self._as_read.clear()
         self.wrong = [o for o in self.failing if self.is_wrong(o)]
         self.open = [o for o in self.open if o.problem or o in self.wrong]
 
@@ -151,7 +175,7 @@ class Examination:
         """The kernel on the case with these settings, if there is one and it can be run."""
         space = self.op.space
         settings = space.departures(settings)
-        if known := self._by_settings.get(_key(settings)):
+        if known := self._by_settings.get(key := _key(settings)) or self._experiments.get(key):
             return known
         if not space.allows(settings):
             return None
@@ -159,17 +183,26 @@ class Examination:
             undrawn = {name: value for name, value in settings.items() if name != DRAW}
             return self._by_settings.get(_key(space.departures(space.fitted(undrawn) or undrawn)))
         too_large = space.cost(settings) > LARGEST or settings.get("layout") == "far"
-        if too_large or self._kernel_seconds > _KERNEL_SECONDS:
+        if too_large or self._seconds_left < 0:
             return None
         trial = self.op.case(settings)
         start = time.monotonic()
-        self._by_settings[_key(settings)] = outcome = self.call(trial)
-        self._kernel_seconds += time.monotonic() - start
+        outcome = self.call(trial)
+        self._seconds_left -= time.monotonic() - start
+        self._keep(key, outcome := without_bulk(self.op, outcome))
         return outcome
+
+    def _keep(self, key: frozenset[Item], outcome: Outcome) -> None:
+        """To make room, the oldest of the large experiments goes."""
+        kept = self._experiments
+        while sum(o.elements for o in kept.values()) > _KEPT_ELEMENTS:
+            mean = _KEPT_ELEMENTS / len(kept)
+            del kept[next(old for old, o in kept.items() if o.elements >= mean)]
+        kept[key] = outcome
 
     def passing(self) -> list[Outcome]:
         """Of the suite and of the experiments so far, under the reading found."""
-        graded = [o for o in self._as_declared if o.trial.family != "nan"]
+        graded = [o for o in list(self._as_declared) if o.trial.family != "nan"]
         return [o for o in graded if self.miss(o).excess <= 1]
 
     def family(self, name: str, among: Iterable[Outcome]) -> list[Outcome]:
@@ -180,7 +213,7 @@ class Examination:
         self.open = [o for o in self.open if o not in settled]
 
 
-def _key(settings: Settings) -> frozenset[tuple[str, int | str]]:
+def _key(settings: Settings) -> frozenset[Item]:
     return frozenset(settings.items())
 
 

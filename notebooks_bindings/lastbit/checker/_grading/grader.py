@@ -11,6 +11,7 @@ from .bias import bias_of
 SLACK = {"float32": 4, "float16": 8}
 """On hard values, how far a result may pass the bound of the class that it meets on ordinary ones.
 That class was only inferred, and the two narrow classes overlap."""
+_BEYOND_FLOAT32 = 1e-4
 
 
 def _loosest(*classes: str) -> str:
@@ -21,12 +22,17 @@ class Grader:
     def __init__(self, op: Op) -> None:
         self.op = op
         self._own_classes: dict[tuple[str, str, str], str] = {}
+        self._rounded: set[tuple[str, str, str]] = set()
+        """The gradients that err by more than their last rounding. Every class allows that up to
+        their dtype's precision, so they show no class that is tighter than their dtype."""
         self.least_bias: dict[str, float] = {}
         """For each input dtype, the smallest bias of the first output that its first case shows."""
 
     def own_class(self, trial: Trial, output: str) -> str:
         """The tightest class that this output has met in every ordinary case of these dtypes."""
-        return self._own_classes.get(self._key(trial, output), "")
+        key = self._key(trial, output)
+        own = self._own_classes.get(key, "")
+        return _loosest(own, key[2]) if key in self._rounded else own
 
     def _key(self, trial: Trial, output: str) -> tuple[str, str, str]:
         return trial.dtype, output, self.op.result_dtype(trial, output)
@@ -46,6 +52,8 @@ class Grader:
             if miss.excess <= 1 and trial.family == "ordinary":
                 if learn and miss.precision:
                     self._own_classes[self._key(trial, name)] = miss.precision
+                    if name.startswith(GRADIENT) and miss.error > _BEYOND_FLOAT32:
+                        self._rounded.add(self._key(trial, name))
                 misses[name] = self._unless_biased(trial, miss, got, wanted, learn)
         return misses
 
@@ -57,10 +65,10 @@ class Grader:
 
     def _miss(self, trial: Trial, errors: Errors) -> Miss:
         reference, accepted = self.op.reference(trial), self.accepted(trial)
-        own = self.own_class(trial, errors.output)
         classes = self.op.classes(trial.dtype)
+        tightest = self._own_classes.get(self._key(trial, errors.output), classes[0])
         misses: dict[str, Miss] = {}
-        for precision in classes[classes.index(own) if own else 0 :]:
+        for precision in classes[classes.index(tightest) :]:
             misses[precision] = reference.miss(errors, precision)
             if misses[precision].excess <= 1 and misses[precision].proved:
                 break
@@ -69,7 +77,9 @@ class Grader:
         if not allowed:
             return misses[accepted]._replace(precision=within[-1] if within else "")
         met = allowed[-1] if misses[allowed[-1]].proved else allowed[0]
-        if own and own != met and trial.family != "ordinary" and not self.op.contract.precision:
+        own = self.own_class(trial, errors.output)
+        looser = own and _loosest(own, met) != own
+        if looser and trial.family != "ordinary" and not self.op.contract.precision:
             miss, slack = misses[own], SLACK[own]
             if miss.excess > slack:
                 excess, bound = miss.excess / slack, miss.bound * slack
@@ -82,14 +92,14 @@ class Grader:
         self, trial: Trial, miss: Miss, got: Array, wanted: Array, learn: bool
     ) -> Miss:
         name = miss.output
-        if name.startswith(GRADIENT):
-            return miss
         may_be_float32 = self.op.contract.precision in (None, "float32")
-        bias = bias_of(self.op.reference(trial), name, got, wanted, may_be_float32=may_be_float32)
+        first = learn and name == self.op.outputs[0] and trial.dtype not in self.least_bias
+        reference = self.op.reference(trial)
+        bias = bias_of(reference, name, got, wanted, may_be_float32=may_be_float32, first=first)
         if bias is None:
             return miss
-        if learn and name == self.op.outputs[0]:
-            self.least_bias.setdefault(trial.dtype, bias.limit)
+        if first:
+            self.least_bias[trial.dtype] = bias.limit
         if (off := abs(bias.factor - 1)) <= bias.limit:
             return miss
         where = (

@@ -32,7 +32,7 @@ def rows(batches: bool, phrase: str = "{} rows", more: tuple[int, ...] = ()) -> 
 def heads(only: tuple[int, int] | None) -> Size:
     if only:
         return Size("heads", "{} heads", only[0], (), (), HEADS, least=only[0])
-    ladder = (1, 2, 3, 4, 6, 8, 16, 17, 32, 33, 48, 64, 128)
+    ladder = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 33, 48, 64, 128)
     return Size("heads", "{} heads", 4, ladder, (1, 6, 128), HEADS, shows="heads independent")
 
 
@@ -51,8 +51,8 @@ def rotary_size(size: tuple[int, int], *features: str, crossed: bool = True) -> 
     return size_level(size, text, blame, *features, crossed=crossed)
 
 
-def strided(layout: str, text: str, feature: str = "strides") -> Level:
-    return Level(layout, f"with {text}", STRIDES, (feature,), shows=_STRIDES_SHOW)
+def strided(layout: str, text: str, feature: str = "strides", *, crossed: bool = True) -> Level:
+    return Level(layout, f"with {text}", STRIDES, (feature,), crossed, shows=_STRIDES_SHOW)
 
 
 def layouts(*more: Level, far: bool = True) -> Choice:
@@ -60,7 +60,9 @@ def layouts(*more: Level, far: bool = True) -> Choice:
         Level("dense"),
         *more,
         strided("sliced", "inputs that are slices of wider buffers"),
-        strided("spaced", "a last axis of stride 2"),
+        strided("gapped", "inputs that are slices along their outer axes, as of a fused buffer"),
+        strided("offset", "contiguous inputs at an odd offset in their storage", crossed=False),
+        strided("spaced", "a last axis of stride 2", crossed=False),
         strided("columns", "the last two axes swapped in memory"),
         *(strided(name, "inputs whose strides differ from one another") for name in MIXED_LAYOUTS),
     ]

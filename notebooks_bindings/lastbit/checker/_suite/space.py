@@ -23,6 +23,9 @@ LARGEST = 300_000
 FIRST_CROSSED_DRAW = 2
 _QUICK = 2500
 _LONGEST_NAME = 4
+_RANDOM_CASES = 96
+_ALONE = frozenset(("nan", "large_offsets"))
+"""The features whose levels are in no random case."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class Space:
         """In the order in which they are cut down."""
         return {factor.name: factor for factor in self.factors if isinstance(factor, Size)}
 
+    @cached_property
+    def _unusual(self) -> dict[Item, Level]:
+        return {(n, x.value): x for n, choice in self.choices.items() for x in choice.levels[1:]}
+
     def full(self, settings: Settings) -> Settings:
         return {**self.usual, **settings}
 
@@ -76,9 +83,8 @@ class Space:
     def levels(self, settings: Settings) -> Iterator[tuple[Choice, Level]]:
         """Those that are not the usual ones."""
         for name, choice in self.choices.items():
-            for level in choice.levels[1:]:
-                if settings.get(name) == level.value:
-                    yield choice, level
+            if level := self._unusual.get((name, settings.get(name, ""))):
+                yield choice, level
 
     def features(self, settings: Settings) -> list[str]:
         return [feature for _, level in self.levels(settings) for feature in level.features]
@@ -141,27 +147,45 @@ class Space:
         return [dict(items) for items in distinct]
 
     def crossings(self, seed: int) -> list[Settings]:
-        """A covering array. In each regime, every hard value meets every crossed shape, and every
-        two crossed shapes meet under ordinary values, which cannot hide what they do."""
+        """A covering array, and then small random cases, in which three or more settings meet.
+
+        In each regime of the array, every hard value meets every crossed shape, and every two
+        crossed shapes meet under ordinary values, which cannot hide what they do."""
         cases = [case for regime in self.regimes for case in self._covering(regime, seed)]
+        rng, limit = random.Random(seed), max(SMALL, self._cost_fitted({}))
+        cases += [self._random_case(rng, limit) for _ in range(_RANDOM_CASES)]
         return [
             self.departures({**case, DRAW: FIRST_CROSSED_DRAW + i}) for i, case in enumerate(cases)
         ]
 
     def random_cases(self, seed: int) -> Iterator[Settings]:
-        """Fresh ones without end, with sizes off the ladders."""
-        rng = random.Random(seed)
+        """Fresh ones without end, both small and large."""
+        rng = random.Random(f"fresh {seed}")
         for draw in itertools.count(10_000):
-            wanted: dict[str, Setting] = {DRAW: draw}
-            for factor in rng.sample(self.factors, min(5, len(self.factors))):
-                value: Setting = factor.usual
-                if isinstance(factor, Choice):
-                    value = rng.choice([x for x in factor.levels if x.crossed]).value
-                elif factor.ladder:
-                    value = round(math.exp(rng.uniform(0, math.log(max(factor.ladder)))))
-                if self._cost_fitted({**wanted, factor.name: value}) <= self._limit:
-                    wanted[factor.name] = value
-            yield self.departures(self.fitted(wanted) or wanted)
+            limit = self._limit / rng.choice((1, 4, 16))
+            yield self.departures({**self._random_case(rng, limit), DRAW: draw})
+
+    def _random_case(self, rng: random.Random, limit: float) -> Settings:
+        """With sizes off the ladders, and at most one hard value, since two hide one another."""
+        wanted = dict(rng.choice([*self.regimes, {}]))
+        for factor in rng.sample(self.factors, len(self.factors)):
+            values: Sequence[Setting] = ()
+            if isinstance(factor, Size) and factor.ladder:
+                largest = math.log(max(factor.ladder))
+                values = [round(math.exp(rng.uniform(0, largest))) for _ in range(3)]
+            elif isinstance(factor, Choice) and not (factor.hard and self.hard(wanted)):
+                levels = [x.value for x in factor.levels[1:] if _ALONE.isdisjoint(x.features)]
+                chance = 0.5 / self._hard_factors if factor.hard else 0.4
+                values = [rng.choice(levels)] if levels and rng.random() < chance else ()
+            for value in values:
+                if self._cost_fitted({factor.name: value, **wanted}) <= limit:
+                    wanted.setdefault(factor.name, value)
+                    break
+        return self.fitted(wanted) or wanted
+
+    @cached_property
+    def _hard_factors(self) -> int:
+        return max(sum(choice.hard for choice in self.choices.values()) - 1, 1)  # NaNs aside
 
     @cached_property
     def _limit(self) -> float:
@@ -208,16 +232,10 @@ class Space:
     ) -> Settings:
         """Adds the setting that covers most pairs that are `left`, while any covers one."""
         case = dict(start)
-
-        def gain(item: Item) -> int:
-            return sum(frozenset((item, other)) in left for other in case.items())
-
-        candidates = list(items)
-        while candidates := [item for item in candidates if item[0] not in case]:
-            best = max(candidates, key=gain)
-            if not gain(best):
-                break
-            candidates.remove(best)
-            if self._cost_fitted({**case, best[0]: best[1]}) <= limit:
+        gains = {x: sum(frozenset((x, other)) in left for other in case.items()) for x in items}
+        while gains and gains[best := max(gains, key=gains.__getitem__)]:
+            del gains[best]
+            if best[0] not in case and self._cost_fitted({**case, best[0]: best[1]}) <= limit:
                 case[best[0]] = best[1]
+                gains = {x: gain + (frozenset((x, best)) in left) for x, gain in gains.items()}
         return self.fitted(case) or case

@@ -1,6 +1,7 @@
 """The gated delta rule, as the checker sees it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -16,7 +17,7 @@ from lastbit._ops.gdn.spec import GDN
 from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
 from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
 from lastbit.checker._ops import pools
-from lastbit.checker._readings import Alternative, Fit, Reading, number_in
+from lastbit.checker._readings import Alternative, Fit, Reading
 from lastbit.checker._reference import Baseline
 from lastbit.checker._suite.factors import Blame, Factor, Settings
 from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
@@ -92,6 +93,7 @@ class GatedDeltaRule(Op):
         "padding": Need.REQUIRED,
         "empty_sequences": Need.OPTIONAL,
         "float32_parameters": Need.OPTIONAL,
+        "int64_indices": Need.OPTIONAL,
         "float32_beta": Need.OPTIONAL,
         "infinite_gate": Need.OPTIONAL,
         "no_gate": Need.OPTIONAL,
@@ -244,11 +246,10 @@ class GatedDeltaRule(Op):
         return ("" if whole_rows else "bt") + ("" if whole_heads else "h")
 
     def layout_of(self, trial: Trial, name: str) -> str:
-        return (
-            "dense"
-            if name in ("A_log", "dt_bias", *self.read_only)
-            else super().layout_of(trial, name)
-        )
+        if trial.layout == "column":
+            return "column" if name == "state_indices" else "dense"
+        dense = name in ("A_log", "dt_bias", *self.read_only)
+        return "dense" if dense else super().layout_of(trial, name)
 
     def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
         tokens = arguments["v"].shape[1]
@@ -405,11 +406,11 @@ class GatedDeltaRule(Op):
         return not self._gap(self._for_twins(trial), **plan)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
-        keywords = self._for_twins(trial) | self._plan(trial, recipe)
         if "a" in trial.inputs:  # eager rounds the gates on its way
-            scale = number_in(self.declared, "beta_factor")
-            g, beta = gdn_gates(*(trial.inputs[name] for name in RAW), beta_scale=scale)
-            keywords |= {"g": g * np.float32(number_in(self.declared, "gate_factor")), "beta": beta}
+            softplus = "log" if has_channel_gates(trial.inputs) else "log1p"
+            gates = gdn_gates(*(trial.inputs[name] for name in RAW), softplus=softplus)
+            trial = replace(trial, inputs=trial.inputs | named(gates, ("g", "beta")))
+        keywords = self._for_twins(trial) | self._plan(trial, recipe)
         results = self._simulated(trial, keywords, trial.dtype)
         if trial.backward and keywords["profile"] in (DEFAULT_PROFILE, "invariant-1"):
             found = gradients.of_twin(keywords, self._upstream(trial), keywords["profile"])

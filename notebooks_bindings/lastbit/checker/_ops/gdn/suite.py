@@ -25,6 +25,9 @@ EXTRAS: tuple[Settings, ...] = (
     {"backward": "yes", "packing": "ragged", "tokens": 70, "heads": 1},
     {"backward": "yes", "gates": "sum-112"},
     {"backward": "yes", "gates": "absent", "tokens": 70, "rows": 1},
+    {"backward": "yes", "norms": "large", "tokens": 70, "rows": 1},
+    {"backward": "yes", "zeros": "beta", "tokens": 70, "rows": 1},
+    {"backward": "yes", "packing": "falling", "state": "none", "tokens": 70, "heads": 1},
     {"state": "none", "rows": 32, "tokens": 1},  # the results are proportional to beta
     {"state": "none", "beta": "small"},
     {"state": "none", "l2norm": "off", "tokens": 7},
@@ -42,19 +45,34 @@ EXTRAS: tuple[Settings, ...] = (
     {"state": "token-pool", "packing": "ragged"},
     {"state": "pool", "packing": "ragged", "tokens": 20},
     {"nan": "v", "packing": "ragged"},
+    {"nan": "last", "packing": "ragged"},
     {"nan": "k", "tokens": 1},
     {"nan": "v", "dtype": "float16"},
     {"nan": "v", "dtype": "float32"},
     {"rows": 3, "heads": 3, "tokens": 3},
     {"rows": 64, "heads": 16, "tokens": 1},
+    {"rows": 1025, "heads": 1, "tokens": 1},
+    {"rows": 257, "heads": 1, "tokens": 1, "state": "pool"},
+    {"indices": "int64", "packing": "ragged", "tokens": 20},
+    {"indices": "int64", "state": "pool", "tokens": 1},
+    *({"layout": "column", "state": "pool", "tokens": n} for n in (1, 20)),
+    *({"packing": "empty-ends", "state": x, "tokens": 20} for x in ("none", "pool")),
     {"size": "128x128", "rows": 8, "heads": 32, "grouping": "2", "tokens": 1},
     {"size": "128x128", "rows": 1, "heads": 32, "grouping": "2", "tokens": 257},
     {"packing": "ragged", "rows": 257, "heads": 1, "tokens": 3},
 )
 
 _SIZES = ((64, 64), (128, 128))
-_ODD_SIZES = ((96, 192), (24, 40), (128, 64), (16, 16), (32, 8), (256, 256))
-_LENGTHS = (1, 2, 3, 4, 15, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 192, 256, 257, 513, 1024)
+_ODD_SIZES: tuple[tuple[int, int], ...] = (
+    (96, 192),
+    (24, 40),
+    (128, 64),
+    (16, 16),
+    (32, 8),
+    (256, 256),
+)
+_ODD_SIZES += ((64, 128), (80, 80), (22, 13))
+_LENGTHS = (1, 2, 3, 4, 8, 15, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 192, 256, 257, 513, 1024)
 _LONG = (2048, 4096, 8192)
 # The mean of -g. exp overflows FP16 past 11 and FP32 past 88, and vanishes from FP32 past -104.
 _DECAYS = {
@@ -108,6 +126,7 @@ def _shapes(op: Op) -> Iterator[Factor]:
         Level("1"),
         Level("2", "with 2 value heads to a key head", blame, feature),
         Level("3", "with 3 value heads to a key head", blame, feature, needs={"heads": 6}),
+        Level("8", "with 8 value heads to a key head", blame, feature, False, {"heads": 16}),
         Level("all", "with one key head for all value heads", blame, feature),
     )
     yield Choice("grouping", grouping[: 1 if contract.heads else None])
@@ -133,10 +152,18 @@ def _ways_to_call(op: Op) -> Iterator[Factor]:
             decides=False,
         ),
         packed("ragged", "on packed sequences of different lengths"),
+        # It differs from the one before only in its offsets, which a kernel may have cached.
+        packed("falling", "on packed sequences, the longest first", crossed=False),
         packed("equal", "on packed sequences of one length"),
         packed("empty", "when a packed sequence is empty", "empty_sequences", crossed=False),
+        packed(
+            "empty-ends", "when the outer sequences are empty", "empty_sequences", crossed=False
+        ),
     )
     yield Choice("packing", packing)
+    text, blame = "with 64-bit offsets and indices", Blame("interface", "index dtype")
+    wide = Level("int64", text, blame, ("int64_indices",), False)
+    yield Choice("indices", (Level("int32"), wide))
     carry = Blame("carry", "initial state")
     states = (
         Level("given", "with an initial state", carry, ("initial_state",)),
@@ -166,7 +193,10 @@ def _ways_to_call(op: Op) -> Iterator[Factor]:
     yield Choice("final-state", (Level("asked"), unasked))
     in_calls = "when calls hand on the state"
     yield Choice("split", (Level("no"), split("once", in_calls), split("often", in_calls)))
-    yield common.layouts(common.strided("swapped", "the head and token axes swapped in memory"))
+    yield common.layouts(
+        common.strided("swapped", "the head and token axes swapped in memory"),
+        common.strided("column", "state_indices that are a column of a table", crossed=False),
+    )
     text, features = "with a gradient of the final state", ("gradients", "state_gradients")
     yield from common.backward(Level("state", text, None, features, needs={"backward": "yes"}))
 
@@ -232,7 +262,9 @@ def _values(op: Op) -> Iterator[Factor]:
     together = Level("all", "when q, k, v, g and beta are each 0 for some tokens", _ZERO_INPUTS)
     yield Choice("zeros", (Level("none"), *zeros, together), hard=True)
     with_state = ("initial_state",) if op.tries("initial_state") else ()
-    yield common.nans(("q", "k", "v", "g", "beta", *with_state))
+    nans = common.nans(("q", "k", "v", "g", "beta", *with_state))
+    last = replace(nans.levels[1], value="last", text="with NaNs where the last sequence begins")
+    yield replace(nans, levels=(*nans.levels, last))
 
 
 def allows(op: Op, s: Settings) -> bool:
@@ -243,10 +275,13 @@ def allows(op: Op, s: Settings) -> bool:
     fed = int(s["tokens"]) > (op.contract.max_tokens or int(s["tokens"]))
     conflicts = (
         int(s["rows"]) > 1 and not packed and not op.tries("batches"),
-        s["grouping"] in ("2", "3") and heads % int(s["grouping"]) != 0,
+        s["grouping"] != "all" and heads % int(s["grouping"]) != 0,
         s["grouping"] == "all" and heads == 1,
         packed and (in_pieces or s["layout"] == "far"),
         pooled and (op.contract.token_multiple or s["final-state"] == "unasked"),
+        s["indices"] == "int64" and not (packed or pooled),
+        s["layout"] == "column" and not pooled,
+        s["packing"] == "empty-ends" and int(s["rows"]) < 3,
         (s["packing"] == "empty" or "padded" in str(s["state"])) and int(s["rows"]) < 2,
         s["packing"] == "fresh" and s["state"] != "none",
         s["split"] != "no" and (packed or pooled or int(s["tokens"]) < 2),
@@ -290,7 +325,9 @@ def _has_gradients(op: Op, s: Settings) -> bool:
         and s["gates"] in (*gates, "absent")
         and s["keys"] in ("random", "near")
         and s["beta"] in ("usual", "high", "one", "float32")
-        and (s["values"], s["norms"], s["zeros"]) == ("usual", "usual", "none")
+        and s["values"] == "usual"
+        and s["norms"] in ("usual", "large")
+        and s["zeros"] in ("none", "beta")
         and (s["split"], s["nan"]) == ("no", "none")
     )
 
@@ -347,20 +384,28 @@ def build(op: Op, s: Settings) -> Arrays:
     case = in_declared_form(case, op.declared)
     if s["parameters"] == "float32":
         case |= raw_gates.in_float32(case)
-    if (name := str(s["nan"])) != "none":
+    for name in case.keys() & {"cu_seqlens", "state_indices"}:
+        case[name] = case[name].astype(str(s["indices"]))
+    if s["nan"] == "last":  # they reach an earlier row or head that reads past its own end
+        start = sum(lengths[:-1]) if lengths else 0
+        case |= {name: with_nan(case[name], (-1, start, -1)) for name in "qkv"}
+    elif (name := str(s["nan"])) != "none":
         name = name if name in case else {"g": "a", "beta": "b"}[name]
         case[name] = with_nan(case[name], (0,) * case[name].ndim)
     return case
 
 
 def _lengths(s: Settings) -> list[int] | None:
-    """Those of the packed sequences. The last has the set number of tokens, and none has more."""
-    rows, tokens = int(s["rows"]), int(s["tokens"])
-    if s["packing"] == "none":
+    """Those of the packed sequences. One has the set number of tokens, and none has more."""
+    rows, tokens, packing = int(s["rows"]), int(s["tokens"]), str(s["packing"])
+    if packing == "none":
         return None
     ragged = (tokens, tokens * 2 // 5 | 1, 1, 64, tokens * 3 // 4 | 1, 2)
-    pattern = {"equal": (tokens,), "empty": (tokens, 0, ragged[1])}.get(str(s["packing"]), ragged)
-    return [min(pattern[i % len(pattern)], tokens) for i in reversed(range(rows))]
+    pattern = {"equal": (tokens,), "empty": (tokens, 0, ragged[1])}.get(packing, ragged)
+    lengths = [min(pattern[i % len(pattern)], tokens) for i in range(rows)]
+    if packing == "empty-ends":
+        return [0, *lengths[:-2], 0]
+    return lengths if packing == "falling" else lengths[::-1]
 
 
 def _magnitude(s: Settings) -> float:

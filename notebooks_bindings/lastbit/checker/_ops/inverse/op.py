@@ -11,13 +11,13 @@ from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name
 from lastbit._ops.inverse.spec import INVERSE
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import SHARED_FEATURES, COutput, Need, Op
+from lastbit.checker._op import SHARED_FEATURES, COutput, Inquiry, Label, Need, Op
 from lastbit.checker._readings import Alternative, Reading, number_in
 from lastbit.checker._reference import Baseline
 from lastbit.checker._suite.factors import Blame, Factor, Settings, size_of
 from lastbit.checker._trial import Arrays, Outcome, Trial, difference
 
-from . import suite
+from . import blocks, suite
 
 _MAX_SIZE = 128
 _ILL_CONDITIONED = 2.0**24
@@ -196,3 +196,13 @@ class TriInverse(Op):
 
     def alternatives(self, outcome: Outcome) -> list[Alternative]:
         return [Alternative(*slip) for slip in _SLIPS]
+
+    def inspect(self, inquiry: Inquiry) -> Label | None:
+        trial, reading = inquiry.outcome.trial, inquiry.reading
+        if inquiry.miss.flaw or reading != self.standard or set(inquiry.blamed) - {"size"}:
+            return None
+        l, true = np.tril(trial.inputs["l"], -1), self.reference(trial).truth["inverse"]
+        arrays = (l, inquiry.outcome.results["inverse"], true)
+        return blocks.label_of(
+            *(x.reshape(-1, *x.shape[-2:])[0].astype(np.float64) for x in arrays)
+        )

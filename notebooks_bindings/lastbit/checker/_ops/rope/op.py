@@ -97,16 +97,16 @@ class Rope(Op):
 
     @classmethod
     def like(cls, config: ConfigLike) -> dict[str, object]:
-        fields = text_model(config).fields
-        layer_type = "full_attention" if "full_attention" in fields.get("layer_types", ()) else None
+        model = text_model(config)
+        fields = {**model.family.defaults, **model.fields}
+        kinds = fields.get("layer_types") or ["full_attention"]
+        layer_type = "full_attention" if "full_attention" in kinds else kinds[0]
         width = read_rope_config(config, layer_type).width
         heads = count("like: num_attention_heads", fields.get("num_attention_heads"))
         size = fields.get("qk_rope_head_dim") or fields.get("head_dim")
         size = size or count("like: hidden_size", fields.get("hidden_size")) // heads
-        return {
-            "sizes": [(size, width)],
-            "heads": (heads, fields.get("num_key_value_heads", heads)),
-        }
+        key_heads = count("like: num_key_value_heads", fields.get("num_key_value_heads", heads))
+        return {"sizes": [(count("like: head_dim", size), width)], "heads": (heads, key_heads)}
 
     def factors(self) -> Iterable[Factor]:
         return suite.factors(self)

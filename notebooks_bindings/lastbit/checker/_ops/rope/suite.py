@@ -22,14 +22,16 @@ EXTRAS: tuple[Settings, ...] = (
     {"nan": "q", "dtype": "float32"},
     {"rows": 64, "heads": 128, "tokens": 1},
     {"size": "128x128", "rows": 1, "heads": 32, "tokens": 513},
+    {"rows": 1025, "heads": 2, "tokens": 1},
+    {"rows": 1, "heads": 1, "tokens": 2**16 + 1},  # a grid's y and z axes end at 65535
 )
 
 _SIZES = ((64, 64), (128, 128))
-_ODD_SIZES = (80, 256, 2, 8, 96, 192, 512)
+_ODD_SIZES = (80, 256, 2, 6, 8, 32, 72, 96, 192, 512)
 # The first is under half a head, or a kernel without a partial form could take it for half-width
 # tables.
 _PARTIAL_SIZES = ((64, 16), (256, 64), (96, 24), (80, 20), (192, 64), (128, 64), (128, 96))
-_LENGTHS = (1, 2, 3, 4, 15, 16, 17, 32, 63, 64, 65, 128, 129, 256, 257, 512, 1024, 2048, 4096, 8192)
+_LENGTHS = (1, 2, 3, 4, 8, 15, 16, 17, 32, 63, 64, 65, 128, 129, 256, 257, 512, 1024, 2048, 4096)
 
 
 def factors(op: Op) -> Iterator[Factor]:
@@ -39,12 +41,20 @@ def factors(op: Op) -> Iterator[Factor]:
     yield common.heads(op.contract.heads)
     remainder = Blame("indexing", "partial block")
     yield Size(
-        "tokens", "{} tokens", 40, _LENGTHS, (65, 256, 8192), common.LONG_SEQUENCE, 20, remainder
+        "tokens",
+        "{} tokens",
+        40,
+        (*_LENGTHS, 8192),
+        (65, 256, 8192),
+        common.LONG_SEQUENCE,
+        20,
+        remainder,
     )
     key_heads = (
         Level("half", "when k has fewer heads than q", common.HEADS),
         Level("equal", "when k has as many heads as q", common.HEADS),
         Level("one", "when k has one head", common.HEADS),
+        Level("two", "when k has 2 heads", common.HEADS, crossed=False, needs={"heads": 14}),
     )
     yield Choice("key-heads", key_heads[: 1 if op.contract.heads else None], simplest="equal")
     shared = Level(
@@ -95,6 +105,7 @@ def _sizes(op: Op) -> Iterator[Level]:
 def allows(s: Settings) -> bool:
     conflicts = (
         s["tables"] == "shared" and s["rows"] == 1,
+        s["key-heads"] == "two" and int(s["heads"]) % 2,
         s["table-dtype"] == "float32" == s["dtype"],
         s["backward"] == "yes" and s["nan"] != "none",
     )
@@ -105,7 +116,7 @@ def build(op: Op, s: Settings) -> Arrays:
     dtype, heads, half = str(s["dtype"]), int(s["heads"]), s["dtype"] == "float16"
     # The greatest divisor, since attention needs as many query heads for each key head.
     fewer = max((n for n in range(1, heads) if heads % n == 0), default=1)
-    key_heads = {"half": fewer, "equal": heads, "one": 1}[str(s["key-heads"])]
+    key_heads = {"half": fewer, "equal": heads, "one": 1, "two": 2}[str(s["key-heads"])]
     powers = {"huge": 12, "tiny": -10} if half else {"huge": 100, "tiny": -90}
     drawn = cases.rope(
         batch=int(s["rows"]),

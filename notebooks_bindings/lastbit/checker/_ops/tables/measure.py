@@ -1,5 +1,6 @@
 """Measures a table's magnitude, and each pair's frequency and position axis, from its entries."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -59,17 +60,70 @@ def _axes_followed(table: Table, axes: Array, wrong: Array) -> str:
     return "" if wrong.any() else "Against the config, " + "; ".join(texts)
 
 
-def label_of(table: Table, rope_type: str, axes: Array | None) -> Label | None:
-    """`rope_type` is given if only that type fails."""
+def _positions_followed(table: Table) -> str:
+    """The position that each wrong token is turned for, if the frequencies are right. The slowest
+    pair gives it roughly, and each faster one corrects it."""
+    true, order = table.positions[:, 0], np.argsort(table.frequencies)
+    if (table.positions != true[:, None]).any():
+        return ""
+    found = np.full(len(true), np.nan)
+    for guess in (0.0 * true, 1.0 * true):
+        for entry in order[table.frequencies[order] > 0]:
+            frequency = table.frequencies[entry]
+            guess = guess + _turn(table.got[:, entry], guess * frequency) / frequency
+        off = np.abs(_turn(table.got, guess[:, None] * table.frequencies))
+        found = np.where((off <= 3 * table.noise.max(0)).all(1), guess, found)
+    moved = np.flatnonzero(np.abs(found - true) > 0.1)
+    if np.isnan(found).any() or not len(moved):
+        return ""
+    moved = moved[np.argsort(true[moved], kind="stable")]
+    shown = dict.fromkeys(moved[[0, len(moved) // 3, 2 * len(moved) // 3, -1]])
+    examples = ", ".join(f"{true[i]} as {round(found[i], 1) + 0:.10g}" for i in shown)
+    return f"The frequencies are right, but it reads the position {examples}"
+
+
+def _magnitude(table: Table) -> str:
+    got, wanted = (float(np.median(np.abs(x))) for x in (table.got, table.wanted))
+    text = f"cos and sin have a magnitude of {got:.5g}, not {wanted:.5g}"
+    for power, words in ((2, "the square"), (0.5, "the root"), (-1, "the reciprocal")):
+        if abs(got / wanted**power - 1) <= table.noise.min() < abs(wanted**power - 1):
+            text += f": {words} of the true one"
+    return text
+
+
+def _relation(table: Table, frequencies: Array, wrong: Array, noise: Array) -> str:
+    """How the wrong frequencies follow from the true ones, if in some simple way."""
+    found, true = frequencies[wrong], table.frequencies[wrong]
+    if len(wrong) <= 2:
+        return ""
+    gaps = np.abs(found[:, None] - table.frequencies)
+    if (gaps.min(1) <= noise[wrong]).all():
+        pairs = zip(wrong[:4], gaps.argmin(1), strict=False)
+        return "Each is another entry's: " + ", ".join(f"{i} has {j}'s" for i, j in pairs)
+    if np.ptp(ratios := found / true) < 0.01 * abs(ratios[0]):
+        return f"Each is {np.median(ratios):.4g} times the true one"
+    if (found > 0).all() and np.ptp(powers := np.log(found) / np.log(true)) < 0.01 * abs(powers[0]):
+        return (
+            f"Each is the true one to the power {np.median(powers):.4g}, as from another theta or "
+            "another divisor in its exponent"
+        )
+    return ""
+
+
+def label_of(
+    table: Table,
+    rope_type: str,
+    axes: Array | None,
+    from_config: Callable[[Array, Array], Iterable[str]],
+) -> Label | None:
+    """`rope_type` is given if only that type fails. `from_config` says what it can of the measured
+    frequencies, given those and their noise."""
     magnitudes = np.abs(table.got) / np.abs(table.wanted)
     gain = float(np.median(magnitudes))
     if not (np.abs(magnitudes / gain - 1) <= table.noise).all():
         return None
     too_large = abs(gain - 1) > table.noise.min()
-    magnitude = (
-        f"cos and sin have a magnitude of {np.median(np.abs(table.got)):.5g}, "
-        f"not {np.median(np.abs(table.wanted)):.5g}"
-    )
+    magnitude = _magnitude(table)
     angles = table.positions * table.frequencies
     off = np.abs(_turn(table.got, angles))
     wrong = np.asarray((off > table.noise).any(0))
@@ -82,6 +136,8 @@ def label_of(table: Table, rope_type: str, axes: Array | None) -> Label | None:
     frequencies = _measured_frequencies(table)
     # The largest position sets the frequency, so its noise reaches the smaller ones.
     steady = (np.abs(_turn(table.got, table.positions * frequencies)) <= 3 * table.noise).all()
+    if not steady and (text := _positions_followed(table)):
+        return Label("indexing", "positions misread", text + also)
     slight = (off <= _NARROW_ANGLE * angles + table.noise).all()
     if slight and not (steady and (rope_type or (off > 2**-8 * angles + table.noise).any())):
         share = (off / angles)[off > table.noise].max()
@@ -98,16 +154,10 @@ def label_of(table: Table, rope_type: str, axes: Array | None) -> Label | None:
         f"entry {i} has {frequencies[i]:.5g} for {table.frequencies[i]:.5g}" for i in shown
     )
     text = f"Of {len(wrong)}, {_entries(found)} turn at other frequencies: {examples}"
-    ratios = frequencies[found] / table.frequencies[found]
-    if not frequencies[found].any():
+    if frequencies[found].any():
+        noise = 2 * table.noise.max(0) / table.positions.max(0).clip(1)
+        more = [_relation(table, frequencies, found, noise), *from_config(frequencies, noise)]
+        text = ". ".join(filter(None, [text, *more]))
+    else:
         text = f"Of {len(wrong)}, {_entries(found)} never turn: {examples}"
-    elif len(found) > 2 and np.ptp(ratios) < 0.01 * abs(ratios[0]):
-        text += f". Each is {np.median(ratios):.4g} times the true one"
-    elif len(found) > 2 and (frequencies[found] > 0).all():
-        powers = np.log(frequencies[found]) / np.log(table.frequencies[found])
-        if np.ptp(powers) < 0.01 * abs(powers[0]):
-            text += (
-                f". Each is the true one to the power {np.median(powers):.4g}, as from another "
-                "theta or another divisor in its exponent"
-            )
     return Label("formula", f"{rope_type} frequencies".strip(), text + also)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,9 +20,10 @@ from lastbit.checker._reference import MULTIPLE, UNIT_ROUNDOFF
 from lastbit.checker._suite.factors import Factor, Settings, size_of
 from lastbit.checker._trial import Arrays, Outcome, Trial, difference
 
-from . import measure, slips, suite
+from . import measure, numbers, slips, suite
 
 _OPTIONAL = (*suite.TYPES, *suite.YARN_VARIANTS, "mrope", "mrope_interleaved", "partial_width")
+_OPTIONAL += ("implied_factor", "own_head_dim", "int32_positions")
 _SPELLINGS = ("spelling_4", "spelling_5")
 
 
@@ -75,6 +77,9 @@ class RopeTables(Op):
         *({"scaling": x, "reach": n} for x in ("dynamic", "longrope") for n in (4095, 4096)),
         {"mrope": "interleaved", "size": "128x128", "theta": "10000000", "reach": 32767},
         {"theta": "10000000", "reach": 262143},
+        *({"mrope": x, "rows": n} for x in ("blocks", "interleaved") for n in (1, 3)),
+        {"scaling": "longrope-attention-factor", "reach": 20000},
+        {"scaling": "dynamic", "reach": 20000, "order": "falling"},
     )
 
     def validate(self) -> None:
@@ -167,6 +172,6 @@ class RopeTables(Op):
         table = measure.Table(pairs.frequencies, *(x.reshape(-1, x.shape[-1]) for x in arrays))
         given, positions = slips.parameters_of(trial.inputs["config"]), trial.inputs["position_ids"]
         rope_type = str(given["rope_type"]) if "scaling" in inquiry.blamed else ""
-        return measure.label_of(
-            table, rope_type, positions.reshape(3, -1) if positions.ndim == 3 else None
-        )
+        axes = positions.reshape(3, -1) if positions.ndim == 3 else None
+        from_config = partial(numbers.sentences, trial.inputs, inquiry.reading)
+        return measure.label_of(table, rope_type, axes, from_config)

@@ -57,6 +57,20 @@ _LENGTHS = {
 }
 _MAGNITUDE_KEYS = ("mscale", "attention_factor")
 _ORIGINAL = "original_max_position_embeddings"
+_TWINS = (
+    ("beta_fast", "beta_slow"),
+    ("low_freq_factor", "high_freq_factor"),
+    ("short_factor", "long_factor"),
+    ("mscale", "mscale_all_dim"),
+)
+NUMBERS = {
+    "linear": ("factor",),
+    "dynamic": ("seq_len", "factor", "max_position_embeddings"),
+    "yarn": ("factor", _ORIGINAL, "beta_fast", "beta_slow"),
+    "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "proportional": ("factor",),
+}
+"""Beside rope_theta, those that set each type's frequencies. A reading's "number" replaces one."""
 
 
 class Pairs(NamedTuple):
@@ -84,6 +98,10 @@ def alternatives(config: Config) -> Iterator[Alternative]:
             remedy *= rope_type == "yarn"
             yield Alternative(f"unread {keys[0]}", keys, "formula", name, text, remedy)
     name = f"{rope_type} frequencies"
+    for twins in _TWINS:
+        if twins[0] in given:
+            text = f"The config's {' and '.join(twins)} have changed places"
+            yield Alternative("twins", twins, "formula", f"{rope_type} keys swapped", text)
     if _ORIGINAL in given:
         text = f"It takes max_position_embeddings for {_ORIGINAL}"
         yield Alternative(f"unread {_ORIGINAL}", (_ORIGINAL,), "formula", name, text)
@@ -102,6 +120,10 @@ def _config_as_read(config: Config, reading: Reading) -> Config:
         if entry.startswith("unread") and isinstance(keys, tuple):
             optional = "factor" not in keys or given.get("rope_type") == "yarn"
             given = {key: x for key, x in given.items() if key not in keys or not optional}
+    if isinstance(twins := reading.get("twins"), tuple) and given.keys() >= set(twins):
+        given |= {twins[0]: given[twins[1]], twins[1]: given[twins[0]]}
+    if isinstance(number := reading.get("number"), tuple):
+        (config if number[0] == "max_position_embeddings" else given)[number[0]] = number[1]
     if "scaling" in reading:
         given["rope_type"] = "default"
     if "theta" in reading:
@@ -145,6 +167,8 @@ def pairs_of(inputs: Arrays, reading: Reading) -> Pairs:
         "greatest": greatest,
         "plus 2": greatest + 2,
     }.get(str(reading.get("length")), greatest + 1)
+    if isinstance(number := reading.get("number"), tuple) and number[0] == "seq_len":
+        length = number[1]
     assert isinstance(length, int)
     layout = str(reading["layout"])
     tables = partial(

@@ -60,7 +60,10 @@ def _scalings(pairs: int) -> dict[str, Config]:
     return {
         "default": {},
         "linear": {"factor": 4.0},
+        "linear-fraction": {"factor": 2.5},
         "dynamic": {"factor": 2.0, "max_position_embeddings": _LIMIT},
+        "dynamic-fraction": {"factor": 3.5, "max_position_embeddings": _LIMIT},
+        "dynamic-factor-1": {"factor": 1.0, "max_position_embeddings": _LIMIT},
         "yarn": yarn,
         "yarn-mscales-1": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0},
         "yarn-mscales": yarn | {"mscale": 1.0, "mscale_all_dim": 0.5},
@@ -68,12 +71,16 @@ def _scalings(pairs: int) -> dict[str, Config]:
         "yarn-betas": yarn | {"beta_fast": 16.0, "beta_slow": 2.0},
         "yarn-untruncated": yarn | {"truncate": False},
         "yarn-own-factor": yarn | {"factor": 2.5},  # it is not the ratio of the two lengths
+        "yarn-factor-1": yarn | {"factor": 1.0},
+        "yarn-attention-factor-1": yarn | {"attention_factor": 1.0},
         # Its ramp ends past the last pair, and the next one's begins before the first.
         "yarn-long-ramp": {"factor": 2.0, "original_max_position_embeddings": 2**17},
         "yarn-short-ramp": yarn
         | {"original_max_position_embeddings": 128, "max_position_embeddings": 2048},
         "longrope": longrope,
         "longrope-attention-factor": longrope | {"attention_factor": 1.125},
+        "longrope-own-factor": longrope | {"factor": 4.0},
+        "longrope-no-factor": {key: x for key, x in longrope.items() if key != "factor"},
         "llama3": llama3 | {"original_max_position_embeddings": 8192},
         "llama3-other": {
             "factor": 32.0,
@@ -82,6 +89,7 @@ def _scalings(pairs: int) -> dict[str, Config]:
             **original,
         },
         "proportional": {"partial_rotary_factor": 0.25},
+        "proportional-factor": {"partial_rotary_factor": 0.5, "factor": 8.0},
     }
 
 
@@ -94,14 +102,22 @@ def factors(op: Op) -> Iterator[Factor]:
     blame = Blame("angle precision", "long positions")
     yield Size("reach", "position {}", 255, _POSITIONS, (*_THRESHOLD, 262143), blame, least=255)
     blame = Blame("formula", "theta")
-    thetas = ("10000", "500000", "10000000")
-    yield Choice("theta", tuple(Level(x, f"with a rope_theta of {x}", blame) for x in thetas))
+    thetas = [
+        Level(x, f"with a rope_theta of {x}", blame, crossed=i < 3)
+        for i, x in enumerate(("10000", "500000", "10000000", "100", "5000000000"))
+    ]
+    yield Choice("theta", tuple(thetas))
+    text, blame = "when head_dim is not hidden_size over the heads", Blame("convention", "head_dim")
+    yield Choice("hidden", (Level("even"), Level("other", text, blame, ("own_head_dim",), False)))
+    text, blame = "with 32-bit position_ids", Blame("interface", "index dtype")
+    yield Choice("ids", (Level("int64"), Level("int32", text, blame, ("int32_positions",), False)))
     blame = Blame("indexing", "positions")
     orders = (
         Level("rising"),
         Level("falling", "when the positions fall", blame),
         Level("padded", "when the positions begin with repeats, as after left padding", blame),
         Level("consecutive", "on consecutive positions", blame),
+        Level("restarting", "when the positions start anew, as in packing", blame, crossed=False),
     )
     yield Choice("order", orders)
     blame = Blame("convention", "M-RoPE axes")
@@ -116,10 +132,18 @@ def factors(op: Op) -> Iterator[Factor]:
             blame,
             ("mrope_interleaved",),
         ),
+        Level("blocks-short", "with M-RoPE's time block the shortest", blame, ("mrope",), False),
+        Level(
+            "interleaved-thirds",
+            "with interleaved M-RoPE sections that fill all pairs",
+            blame,
+            ("mrope_interleaved",),
+            crossed=False,
+        ),
     )
     yield Choice("mrope", mrope)
     blame = Blame("interface", "config spelling")
-    needs = {"theta": "500000"}  # a reader that falls back on defaults must show
+    needs: Settings = {"theta": "500000"}  # a reader that falls back on defaults must show
     spellings = [
         Level(
             v,
@@ -138,8 +162,11 @@ def factors(op: Op) -> Iterator[Factor]:
         variants = [f for f, own in YARN_VARIANTS.items() if rope_type == "yarn" and own[0] in keys]
         shown = {key: x for key, x in keys.items() if _scalings(1)[rope_type].get(key) != x}
         text = f"with the rope_type {rope_type}" + (f" and {shown}" if shown else "")
-        features = (rope_type, *variants)
-        scalings.append(Level(name, text, Blame("formula", rope_type), features, not shown))
+        if name == "longrope-no-factor":
+            text, variants = f"{text} and no factor", ["implied_factor"]
+        features, blame = (rope_type, *variants), Blame("formula", rope_type)
+        needs = {"reach": 20000} if name.startswith("dynamic-") else {}
+        scalings.append(Level(name, text, blame, features, name == rope_type, needs))
     yield Choice("scaling", tuple(scalings), hard=True)
 
 
@@ -154,7 +181,7 @@ def _sizes(op: Op) -> Iterator[Level]:
 def allows(s: Settings) -> bool:
     size, width = size_of(s)
     conflicts = (
-        s["scaling"] == "proportional" and (size != width or s["mrope"] != "none"),
+        "proportional" in str(s["scaling"]) and (size != width or s["mrope"] != "none"),
         width < 8 and (s["scaling"], s["mrope"]) != ("default", "none"),
     )
     return not any(conflicts)
@@ -171,13 +198,18 @@ def config(s: Settings) -> Config:
     if s["mrope"] != "none":
         # At 64 pairs these are Qwen3-VL's 24, 20 and 20.
         pairs = width // 2
-        height = pairs * 5 // 16
-        across = max(height * 2 // 3, 1) if "uneven" in str(s["mrope"]) else height
+        kind, height = str(s["mrope"]).partition("-")[2], pairs * 5 // 16
+        height, across = {
+            "uneven": (height, max(height * 2 // 3, 1)),
+            "short": (pairs * 3 // 8,) * 2,  # Qwen2-VL's 16, 24 and 24
+            "thirds": ((pairs + 1) // 3, pairs // 3),  # at 32 pairs, Qwen3.5's 11, 11 and 10
+        }.get(kind, (height, height))
         scaling["mrope_section"] = [pairs - height - across, height, across]
         if "interleaved" in str(s["mrope"]):
             scaling["mrope_interleaved"] = True
     shared = {"rope_theta": float(s["theta"]), "partial_rotary_factor": share}
-    found: Config = {"head_dim": size, "hidden_size": 4 * size, "num_attention_heads": 4}
+    hidden = 4 * size if s["hidden"] == "even" else 8 * size
+    found: Config = {"head_dim": size, "hidden_size": hidden, "num_attention_heads": 4}
     found["max_position_embeddings"] = limit
     if s["spelling"] != "5":
         found |= shared | {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
@@ -199,8 +231,10 @@ def positions(op: Op, s: Settings) -> Array:
         last = last[::-1]
     elif s["order"] == "padded":
         last[: tokens // 3] = 1
+    elif s["order"] == "restarting":
+        last = np.roll(last, tokens // 3)
     shape = (rows, tokens) if s["mrope"] == "none" else (3, rows, tokens)
     shares = op.random(s, "positions", shape, distribution="uniform", dtype="float64")
     found = (shares * (last + 1)).astype(np.int64)
     found.reshape(-1, tokens)[rows - 1] = last
-    return found
+    return found.astype(str(s["ids"]))
