@@ -11,7 +11,7 @@ _TEXTS = {"silu": "SiLU", "sigmoid": "a sigmoid", "relu": "ReLU", "gelu": "GELU"
 
 
 def sigmoid(x: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -x))
+    return 1 / (1 + np.exp(-np.maximum(x, -700)))
 
 
 def activated(activation: object, x: Array) -> Array:

@@ -19,7 +19,10 @@ POOL = Blame("indexing", "state pool")
 
 def levels(prefix: str, text: str, blame: Blame, needs: Settings, *features: str) -> list[Level]:
     """A kind of pool, without padding and with it."""
-    shows, padded = "only the named slots written", f"{text}, with padding among the sequences"
+    shows = (
+        "a state for each token" if "token_states" in features else "only the named slots written"
+    )
+    padded = f"{text}, with padding among the sequences"
     return [
         Level(f"{prefix}pool", text, blame, features, True, needs, shows),
         Level(f"padded-{prefix}pool", padded, POOL, (*features, "padding"), True, needs, shows),

@@ -27,17 +27,19 @@ from lastbit.checker._suite.factors import (
 from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial, difference
 
 FEATURES = {"gradients": Need.OPTIONAL, **SHARED_FEATURES}
-EXTRAS: tuple[Settings, ...] = (
-    {"rows": 9, "tokens": 8192},  # more vectors than a CUDA grid has blocks on its later axes
+BACKWARD_EXTRAS: tuple[Settings, ...] = (
     {"backward": "yes", "dtype": "float32"},
     {"backward": "yes", "rows": 5},
     *({"backward": "yes", "tokens": n} for n in (1, 257)),
 )
+# The last has more vectors than a CUDA grid has blocks on its second or third axis.
+EXTRAS = (*BACKWARD_EXTRAS, {"rows": 9, "tokens": 8192})
 
 _LENGTHS = (1, 2, 3, 4, 15, 16, 17, 63, 64, 65, 128, 129, 256, 257, 1024, 2049, 4097, 8192)
 # Squares of the huge values overflow FP16, and those of the tiny ones are near a norm's epsilon.
 _SCALES = {"huge": 2.0**8, "tiny": 2.0**-10}
 _BEYOND_FLOAT16 = {"vast": 2.0**20, "minute": 2.0**-30}
+BACKWARD_COST = 5
 _JITTERS = 2
 _FEW_LANES = 8
 
@@ -48,6 +50,12 @@ def is_float(x: object) -> bool:
 
 def without_upstream(inputs: Arrays) -> Arrays:
     return {name: x for name, x in inputs.items() if not name.startswith(UPSTREAM)}
+
+
+def vectors(s: Settings) -> int:
+    """Those of a case, for its cost. A backward pass counts them several times."""
+    count = int(s["rows"]) * int(s["heads"]) * int(s["tokens"])
+    return count * (BACKWARD_COST if s["backward"] == "yes" else 1)
 
 
 def tokens(usual: int = 41) -> Size:

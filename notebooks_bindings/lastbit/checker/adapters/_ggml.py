@@ -15,7 +15,7 @@ from lastbit._base.foreign import Foreign, Keywords
 from lastbit._ops.tables.config import read_rope_config
 from lastbit.checker._check import declare
 
-from ._shared import Pair, needs, with_unit_diagonal, zero_state
+from ._shared import Pair, for_each_row, needs, with_unit_diagonal, zero_state
 
 _Tensor = NewType("_Tensor", ctypes.c_void_p)
 
@@ -124,7 +124,7 @@ def ggml_gated_delta_net(
     "rope_positions",
     arrays="numpy",
     dtypes=("float32", "float16"),
-    supports=("partial_width", "linear", "yarn"),
+    supports=("partial_width", "shared_positions", "linear", "yarn"),
     lacks=("yarn_mscale", "yarn_attention_factor", "yarn_truncate"),
 )
 def ggml_rope(q: Array, k: Array, position_ids: Array, config: Keywords) -> Pair:
@@ -146,7 +146,7 @@ def ggml_rope(q: Array, k: Array, position_ids: Array, config: Keywords) -> Pair
 
     def rotated(x: Array) -> Array:
         by_token = x.swapaxes(1, 2)
-        inputs = [by_token.reshape(-1, *by_token.shape[2:]), position_ids.astype(np.int32).ravel()]
+        inputs = [by_token.reshape(-1, *by_token.shape[2:]), for_each_row(position_ids, x).ravel()]
         return _compute(build, inputs, x.dtype).reshape(by_token.shape).swapaxes(1, 2)
 
     return rotated(q), rotated(k)

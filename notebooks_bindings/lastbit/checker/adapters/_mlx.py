@@ -7,7 +7,7 @@ from lastbit._base.foreign import Foreign, Keywords
 from lastbit._ops.tables.config import read_rope_config
 from lastbit.checker._check import declare
 
-from ._shared import Pair, needs, with_unit_diagonal
+from ._shared import Pair, for_each_row, needs, with_unit_diagonal
 
 _needs_mlx = needs("mlx.core")
 
@@ -47,7 +47,7 @@ def mlx_gated_delta_update(
 
 
 @_needs_mlx
-@declare("rope_positions", arrays="numpy", supports="partial_width")
+@declare("rope_positions", arrays="numpy", supports=("partial_width", "shared_positions"))
 def mlx_rope(q: Array, k: Array, position_ids: Array, config: Keywords) -> Pair:
     """`mx.fast.rope`. It takes one offset for each row, so each token is made a row."""
     import mlx.core as mx
@@ -55,7 +55,7 @@ def mlx_rope(q: Array, k: Array, position_ids: Array, config: Keywords) -> Pair:
     parsed = read_rope_config(config, positions=position_ids)
     if (parsed.rope_type, parsed.mrope) != ("default", "none"):
         raise NotImplementedError("a caller must work out other frequencies itself")
-    offsets = _array(position_ids.astype(np.int32).ravel())
+    offsets = _array(for_each_row(position_ids, q).ravel())
     options = {"traditional": False, "base": parsed.rope_theta, "scale": 1.0, "offset": offsets}
 
     def rotated(x: Array) -> Foreign:

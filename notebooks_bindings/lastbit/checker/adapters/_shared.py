@@ -31,6 +31,12 @@ def with_unit_diagonal(l: Array) -> Array:
     return np.where(np.eye(l.shape[-1], dtype=bool), l.dtype.type(1), l)
 
 
+def for_each_row(position_ids: Array, x: Array) -> Array:
+    """In int32, and repeated if the rows of x share them."""
+    shape = (*position_ids.shape[:-2], len(x), position_ids.shape[-1])
+    return np.broadcast_to(position_ids, shape).astype(np.int32)
+
+
 def zero_state(k: Array, v: Array, sequences: int) -> Array:
     """[N, H, V, K], for a kernel that must be given a state."""
     return np.zeros((sequences, v.shape[2], v.shape[3], k.shape[3]), np.float32)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lastbit._base import eager
 from lastbit._base.arrays import Array, Tensor
+from lastbit._base.foreign import Foreign
 from lastbit._ops.gdn.spec import eager_decode, eager_prefill
 from lastbit._ops.inverse.spec import eager_inverse
 from lastbit._ops.rope.spec import eager_rope
@@ -119,7 +120,43 @@ def fla_chunk_kda(q: Array, k: Array, v: Array, **options: Any) -> Any:
 
 
 @needs("fla")
-@declare("gated_rms_norm", device="cuda", supports="eps", timeout=_AUTOTUNING)
+@declare(
+    "gated_delta_rule",
+    device="cuda",
+    conventions={"gate": "raw", "state_layout": "vk"},
+    supports=("channel_gates", "packing", "scale", "state_pool", "token_states"),
+    lacks=("padding", "strides"),
+)
+def fla_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state_indices: Tensor | None = None,
+    accepted_tokens: Tensor | None = None,
+    inplace_state: bool = False,
+    **options: Foreign,
+) -> Foreign:
+    """FLA's `fused_recurrent_kda_fwd` as a server calls it. It wants a slot for each token."""
+    from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
+
+    if state_indices is not None and accepted_tokens is None:
+        state_indices = state_indices[:, None].expand(-1, q.shape[1])
+    return fused_recurrent_kda_fwd(
+        *(q, k, v, a, b),
+        ssm_state_indices=state_indices,
+        num_accepted_tokens=accepted_tokens,
+        inplace_final_state=inplace_state,
+        use_gate_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        state_v_first=True,
+        **options,
+    )
+
+
+@needs("fla")
+@declare("gated_rms_norm", device="cuda", supports=("eps", "gradients"), timeout=_AUTOTUNING)
 def fla_gated_rms_norm(x: Array, gate: Array, weight: Array, eps: float) -> Array:
     """FLA's `rms_norm_gated`, which its `FusedRMSNormGated` calls."""
     from fla.modules.norm.fused_norm_gate import rms_norm_gated

@@ -134,7 +134,7 @@ class CausalConv1d(SimpleOp):
 
     def cost(self, s: Settings) -> float:
         work = int(s["rows"]) * (int(s["tokens"]) + 8) * int(s["size"]) / 128
-        return work * (4 if s["backward"] == "yes" else 1)
+        return work * (simple.BACKWARD_COST if s["backward"] == "yes" else 1)
 
     def draw(self, settings: Settings) -> Arrays:
         return suite.draw(self, settings)

@@ -105,9 +105,7 @@ class GdnGates(SimpleOp):
         )
 
     def cost(self, s: Settings) -> float:
-        return (
-            int(s["rows"]) * int(s["heads"]) * int(s["tokens"]) * (1 + int(s.get("size", 1))) / 64
-        )
+        return simple.vectors(s) * (1 + int(s.get("size", 1))) / 64
 
     def draw(self, s: Settings) -> Arrays:
         *_, heads = shape = tuple(int(s[name]) for name in ("rows", "tokens", "heads"))

@@ -71,7 +71,7 @@ class GatedRmsNorm(Norm):
         yield from simple.hard_values(["x", "gate"])
 
     def cost(self, s: Settings) -> float:
-        return int(s["rows"]) * int(s["heads"]) * int(s["tokens"]) * int(s["size"]) / 128
+        return simple.vectors(s) * int(s["size"]) / 128
 
     def draw(self, s: Settings) -> Arrays:
         shape = tuple(int(s[name]) for name in ("rows", "tokens", "heads", "size"))

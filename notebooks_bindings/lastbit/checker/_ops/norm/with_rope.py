@@ -109,7 +109,7 @@ class NormRope(Norm):
         return super().fits(s) and not (shared and (s["rows"] == 1 or s["layout"] == "far"))
 
     def cost(self, s: Settings) -> float:
-        return int(s["rows"]) * int(s["heads"]) * int(s["tokens"]) * size_of(s)[0] / 64
+        return simple.vectors(s) * size_of(s)[0] / 64
 
     def draw(self, s: Settings) -> Arrays:
         usual = {factor.name: factor.usual for factor in rope_suite.factors(self)}

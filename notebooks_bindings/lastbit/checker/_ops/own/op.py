@@ -68,7 +68,7 @@ class OwnOp(SimpleOp):
     recipes: ClassVar[Mapping[str, str]] = {"reference": "the reference as written, on the CPU"}
     eager_recipes = ("reference",)
     extras: ClassVar[tuple[Settings, ...]] = (
-        *simple.EXTRAS,
+        *simple.BACKWARD_EXTRAS,
         *({DRAW: 1000 + i} for i in range(_DRAWS)),
     )
     max_size = 16384
