@@ -359,8 +359,8 @@ class Op(ABC):
         return results
 
     def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
-        """How the results of an optional feature's first case show that the kernel goes without
-        that feature, as it may; or nothing."""
+        """How the results of an optional feature's first case, or of any case of a piecemeal one,
+        show that the kernel goes without that feature, as it may; or nothing."""
         return ""
 
     # The answers

@@ -86,7 +86,7 @@ class Run:
         piecemeal = [f for f in optional if op.features[f] is Need.PIECEMEAL]
         new = [f for f in optional if (f, regime) not in self._served and f not in piecemeal]
         if not outcome.problem:
-            for feature in new:
+            for feature in new + piecemeal:
                 if why := op.declines(feature, outcome, self.kernel.call):
                     self._leave_out(feature, why)
                     return None

@@ -90,6 +90,11 @@ def powers_of_two_only(l):
     return plain(l)
 
 
+def masks_at_64_only(l):
+    """As FLA's does, it otherwise counts on zeros on and above the diagonal."""
+    return torch.linalg.inv(eye_like(l).float() + (l.tril(-1) if l.shape[-1] == 64 else l).float())
+
+
 def spoiled(change):
     def fn(l):
         x = plain(l).contiguous()
@@ -119,7 +124,7 @@ SOUND = [
         "chopped-tf32", kernel(doubling, product=lambda a, b: chopped(a, 11) @ chopped(b, 11))
     ),
     specimen("products-in-dtype", in_dtype),
-    specimen("unmasked-float32", lambda l: torch.linalg.inv(eye_like(l).float() + l.float())),
+    specimen("masks-at-64-only", masks_at_64_only),
     specimen("powers-of-two-only", powers_of_two_only),
     specimen("in-place", in_place, inplace=True),
     specimen("minus", lambda l: plain(-l), conventions={"sign": "minus"}),

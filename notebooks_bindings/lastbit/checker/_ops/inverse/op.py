@@ -75,7 +75,7 @@ class TriInverse(Op):
         "result": ("lower", "transposed", "strict"),
     }
     features: ClassVar[Mapping[str, Need]] = {
-        "unmasked": Need.OPTIONAL,
+        "unmasked": Need.PIECEMEAL,
         "batch_axes": Need.OPTIONAL,
         **SHARED_FEATURES,
     }
