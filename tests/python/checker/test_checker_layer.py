@@ -22,6 +22,8 @@ SERVER = {
 }
 CONV = {"supports": ("bias", "state", "state_pool", "packing", "empty_sequences")}
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 
 def conv(x, weight, state=None, **options):
     if state is None:
@@ -92,11 +94,11 @@ def test_they_can_be_written_in_c(library, op, options):
         ("gdn_gates", "--supports channel_gates,gradients --sizes 4", "grad_A_log"),
         ("causal_conv1d", "--supports state,state_pool,packing,gradients --sizes 8", "final_state"),
         ("gated_rms_norm", "--supports gradients --sizes 8 --heads 2", "grad_weight"),
-        ("norm_rope", "--supports gradients --sizes 8 --heads 2", "grad_k"),
-        ("rope_positions", "--supports gradients,yarn --sizes 8 --heads 2", "q_out"),
-        (
+        slow("norm_rope", "--supports gradients --sizes 8 --heads 2", "grad_k"),
+        slow("rope_positions", "--supports gradients,yarn --sizes 8 --heads 2", "q_out"),
+        slow(
             "gated_delta_rule",
-            "--supports channel_gates,state_pool --sizes 8 --heads 2 "
+            "--supports channel_gates,state_pool,token_states --sizes 8 --heads 2 "
             "--convention gate=raw --convention state_dtype=bfloat16",
             "final_state",
         ),

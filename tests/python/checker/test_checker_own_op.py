@@ -77,6 +77,19 @@ def test_faults_are_named(kernel, name, words):
     assert words in verdict.findings[0].evidence
 
 
+def test_an_epsilon_shows_though_only_a_sum_meets_it():
+    def add_and_norm(x, residual, eps=1e-6):
+        return F.rms_norm(x.float() + residual, (32,), eps=eps).to(x.dtype)
+
+    def generate(tokens):
+        return {name: torch.randn(tokens, 32) for name in ("x", "residual")}
+
+    op = define("add_and_norm", add_and_norm, generate)
+    verdict = lb.check(op, lambda x, r: add_and_norm(x, r, 1e-5), dtypes="bfloat16", **QUIET)
+    assert "when all inputs are very small" in verdict.findings[0].evidence
+    assert list(verdict.coverage.largest) == ["tokens"]
+
+
 def test_a_fault_from_some_length_on_is_bisected_saved_and_replayed(tmp_path):
     def kernel(x, gate, weight, limit):
         x = x.clone()

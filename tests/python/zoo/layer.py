@@ -43,6 +43,8 @@ def conv(slip=None, activation=F.silu, padding=-1):
             y[:, 1024] = weight[:, -1] * x[:, 1024]
         if state is not None:
             kept = F.pad(x, (taps, 0)) if slip == "short" else torch.cat([state, x], 1)
+            if slip == "padded tail" and x.shape[1] > 8:
+                kept = F.pad(kept, (0, -x.shape[1] % 8))
             state.copy_(kept[:, -state.shape[1] :])
         return activation(y if bias is None or slip == "no bias" else y + bias[:, None]).to(x.dtype)
 
@@ -68,6 +70,16 @@ def conv_update(x, weight, state, bias=None):
     state.copy_(torch.cat([state[..., 1:], x], 2))
     y = (state.float() * weight).sum(2, keepdim=True)
     return F.silu(y if bias is None else y + bias[:, None]).to(x.dtype)
+
+
+def conv_masked(x, weight, cu_seqlens=None):
+    """It multiplies by 0 what lies before a sequence's start, which does not stop a NaN."""
+    tokens, taps = x.shape[2], weight.shape[1]
+    place, padded = torch.arange(tokens), F.pad(x.float(), (taps, 0))
+    if cu_seqlens is not None:
+        place = place - cu_seqlens[:-1].repeat_interleave(cu_seqlens.diff())
+    earlier = [padded[..., taps - i : taps - i + tokens] * (place >= i) for i in range(taps)]
+    return F.silu((torch.stack(earlier[::-1], -1) * weight[:, None]).sum(-1)).to(x.dtype)
 
 
 def channel_gates(lower_bound=None):
@@ -351,6 +363,8 @@ FAULTY = [
     of_gates("spelled-out", gates("spelled out"), "backward", **TRAINED),
     of_conv("slot-0-pads", conv(padding=0), "convention: padding slot", lacks="padding"),
     of_conv("flipped-gradient", backward_of(conv(), 1, lambda x: x.flip(1)), "backward"),
+    of_conv("padded-tail", conv("padded tail"), "indexing: partial block"),
+    of_conv("masked", conv_masked, "indexing: NaN spreads"),
     of_conv("flipped", conv("flipped"), "formula: taps reversed"),
     of_conv("no-bias", conv("no bias"), "formula: bias ignored"),
     of_conv("no-silu", conv(activation=lambda y: y), "convention: activation"),

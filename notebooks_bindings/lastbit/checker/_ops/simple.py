@@ -77,9 +77,12 @@ def sizes(op: Op, text: str, usual: Sequence[int], odd: Sequence[int]) -> Choice
     return Choice("size", tuple(levels))
 
 
-def hard_values(names: Sequence[str], *features: str) -> Iterator[Factor]:
-    """The factors that `SimpleOp.build` applies to these inputs."""
+def hard_values(names: Sequence[str], *features: str, together: bool = False) -> Iterator[Factor]:
+    """The factors that `SimpleOp.build` applies to these inputs, one at a time. With `together` it
+    also scales all of them at once, since a sum of two is small only if both are."""
     levels = [Level("usual")]
+    for how, word in (("huge", "large"), ("tiny", "small")) if together else ():
+        levels.append(Level(how, f"when all inputs are very {word}", common.VALUE_RANGE, features))
     for name in names:
         large, small = (f"when {name} is too {word} for FP16" for word in ("large", "small"))
         zeros = Blame("formula", "zero inputs")
@@ -125,9 +128,11 @@ class SimpleOp(Op):
 
     def build(self, settings: Settings) -> Arrays:
         case = self.draw(settings)
-        how, _, name = str(settings.get("values")).partition("-")
-        if case.get(name) is not None:
-            scale = (_SCALES | _BEYOND_FLOAT16).get(how, 1)
+        how, _, one = str(settings.get("values")).partition("-")
+        scale = (_SCALES | _BEYOND_FLOAT16).get(how, 1)
+        for name in [one] if one else list(case) if how in _SCALES else []:
+            if not is_float(case.get(name)):
+                continue
             x = case[name] = (case[name] * scale).astype(case[name].dtype, order="C")
             if how == "zero":  # single elements, and whole vectors
                 x.reshape(-1)[::5] = 0

@@ -88,6 +88,9 @@ class Norm(SimpleOp):
             arguments = arguments | {"eps": self.eps_of(arguments)}
         return super().returned(fn, arguments)
 
+    def reach(self, trial: Trial) -> dict[str, int]:
+        return super().reach(trial) | {"lanes": trial.inputs[self.positional[0]].shape[-1]}
+
     def promises(self, trial: Trial, recipe: str) -> bool:
         """Both norms have one envelope, which goes by the size and the stride of the last axis."""
         x = trial.inputs[self.positional[0]]

@@ -96,7 +96,7 @@ class OwnOp(SimpleOp):
             yield Choice(f"{name}-choice", tuple(levels))
         yield common.layouts(far=False)
         yield from common.backward() if self.differentiable else ()
-        yield from simple.hard_values(self.floats, "value_range")
+        yield from simple.hard_values(self.floats, "value_range", together=len(self.floats) > 1)
 
     def claims_gradients(self) -> bool:
         return True  # the definition does
@@ -116,6 +116,10 @@ class OwnOp(SimpleOp):
         for name in self.floats:
             self.check_axes(name, inputs[name])
         return dict(inputs), dtype_name(inputs[self.floats[0]].dtype)
+
+    def reach(self, trial: Trial) -> dict[str, int]:
+        varied = parameters_of(self.generate)
+        return {noun: n for noun, n in super().reach(trial).items() if noun in varied}
 
     def with_names(self, returned: Any) -> Arrays:
         """A scalar, such as a loss, is given an axis."""
