@@ -124,12 +124,14 @@ class Pipeline {
   }
 
  private:
+  [[nodiscard]] bool narrowed() const {
+    return products_.operands != Format::float32 || products_.accumulate != Format::float32;
+  }
+
   /// c = a b, by `plain` unless cuBLAS splits the sum. The chains have yet to be finished.
   void product(arith::Split split, const Block& a, const Block& b, const Block& c,
                decltype(multiply)& plain = multiply) const {
-    const bool narrowed =
-        products_.operands != Format::float32 || products_.accumulate != Format::float32;
-    if (split.chains > 1 && !narrowed) return multiply_split(a, b, c, split);
+    if (split.chains > 1 && !narrowed()) return multiply_split(a, b, c, split);
     plain(a, b, c, products_);
   }
 
@@ -186,34 +188,53 @@ class Pipeline {
     dump(stages_.scores, scores_);
   }
 
-  /// Eager has no matmul here: it rounds each term, and sums over the last axis.
+  /// Each row of L and of the scores has decays of its own, so there is no one matrix product.
   void find_scores_by_channel() {
-    const arith::SumOrder order =
-        arith::row_sum_order(key_size_, Index{chunk_} * chunk_, DType::float32);
     transpose(k_, k_transposed_);
-    const Matrix decays(channels_, lane_count);
+    const Matrix decays(channels_, chunk_);
     for (int i = 0; i < chunk_; ++i) {
-      for (int first = 0; first <= i; first += lane_count) {
-        vectorised([&] {
-          for (int c = 0; c < channels_; ++c) {
-            for (int j = 0; j < lane_count; ++j) {
-              decays[c][j] = cuda_exp(sub_rn(gamma_[c][i], gamma_[c][std::min(first + j, i)]));
-            }
-          }
-          const auto sum_with = [&](const float* left) {
-            return arith::ordered_sum<Lanes>(order, channels_, [&](int c) {
-              return mul_rn(mul_rn(left[c], Lanes::at(k_transposed_[c] + first)),
-                            Lanes::at(decays[c]));
-            });
-          };
-          sum_with(w_[i]).put(l_[i] + first);
-          sum_with(q_[i]).put(scores_[i] + first);
-        });
+      const Block of_row = decays.part(0, 0, channels_, i + 1);
+      vectorised([&] {
+        for (int c = 0; c < channels_; ++c) {
+          const float* gamma = gamma_[c];
+          for (int j = 0; j <= i; ++j) of_row[c][j] = cuda_exp(sub_rn(gamma[i], gamma[j]));
+        }
+      });
+      if (narrowed()) {
+        multiply_row(i, of_row);
+      } else {
+        sum_row(i, of_row);
       }
       std::fill(scores_[i] + i + 1, scores_[i] + chunk_, 0.0F);
     }
     keep_strictly_lower(l_);
     round_in_place(precisions_.inverse, l_);
+  }
+
+  /// Row i as eager takes it: it rounds each term, and sums over the last axis.
+  void sum_row(int i, const Block& decays) {
+    const arith::SumOrder order =
+        arith::row_sum_order(key_size_, Index{chunk_} * chunk_, DType::float32);
+    vectorised([&] {
+      for (int first = 0; first <= i; first += lane_count) {
+        const auto sum_with = [&](const float* left) {
+          return arith::ordered_sum<Lanes>(order, channels_, [&](int c) {
+            return mul_rn(mul_rn(left[c], Lanes::at(k_transposed_[c] + first)),
+                          Lanes::at(decays[c] + first));
+          });
+        };
+        sum_with(w_[i]).put(l_[i] + first);
+        sum_with(q_[i]).put(scores_[i] + first);
+      }
+    });
+  }
+
+  /// Row i under a plan that narrows matrix products: one with the decayed keys, which replace
+  /// `decays`.
+  void multiply_row(int i, const Block& decays) {
+    combine(decays, k_transposed_, decays, [](int, float k, float d) { return mul_rn(k, d); });
+    multiply(w_.part(i, 0, 1, channels_), decays, l_.part(i, 0, 1, i + 1), products_);
+    multiply(q_.part(i, 0, 1, channels_), decays, scores_.part(i, 0, 1, i + 1), products_);
   }
 
   void solve(arith::SolveOrder order) {

@@ -48,6 +48,27 @@ def test_twin_oracle_and_hf_agree_to_fp32_accuracy(rule, eager, sizes):
         )
 
 
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"operands": "bfloat16"},
+        {"accumulate": "float16"},
+        {"operands": "tf32", "product": "tensor_core"},
+    ],
+    ids=str,
+)
+def test_a_plan_narrows_l_and_the_scores_too(plan):
+    """With no decay, every product has the same operands under both kinds of gate."""
+    case = make(tokens=20, heads=1, key_size=32, l2norm=False, decay=0)
+    by_head = case | {"g": case["g"][..., 0]}
+    lb.assert_bit_equal(
+        *(
+            lb.simulate.gated_delta_rule(**x, **plan, inverse_method="doubling")
+            for x in (case, by_head)
+        )
+    )
+
+
 def test_a_servers_inputs_may_have_one_axis_less(device):
     case = make(device, batch=3, tokens=1)
     flat = {name: case[name][:, 0] for name in ("q", "k", "v", "g", "beta")}
