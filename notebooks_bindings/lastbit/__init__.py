@@ -34,6 +34,7 @@ from ._ops.norm.call import gated_rms_norm, norm_rope
 from ._ops.positions.call import rope_positions
 from ._ops.rope.call import rope, rope_backward
 from ._ops.step.call import gdn_decode_step
+from ._ops.tables.config import rope_config
 
 if TYPE_CHECKING:
     from . import checker, studies
@@ -80,6 +81,7 @@ __all__ = [
     "recurrent_gated_delta_rule",
     "rope",
     "rope_backward",
+    "rope_config",
     "rope_positions",
     "rope_tables",
     "simulate",

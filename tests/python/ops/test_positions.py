@@ -31,6 +31,7 @@ def both_passes(function, case, **recipe):
     "recipe",
     [
         {},
+        {"rotated": "back", "negate_sin": True, "grad_zeros": "positive"},
         {"pairing": "adjacent", "rounding": "wide", "backward": "step"},
         {"pairing": "adjacent_to_half", "rotated": "back", "negate_sin": True},
         {"table": "doubled", "rounding": "fma", "round_tables": True, "grad_zeros": "keep"},
@@ -40,6 +41,14 @@ def test_each_recipe_with_its_gradients(recipe, mrope, device):
     case = make(device, mrope=mrope)
     expected = both_passes(in_two_steps, case, **recipe)
     lb.assert_bit_equal(both_passes(lb.rope_positions, case, **recipe), expected)
+
+
+@pytest.mark.parametrize("heads", [1, 7, 70])
+@pytest.mark.parametrize("head_size", [64, 192])
+def test_heads_that_fill_part_of_a_block_or_several(heads, head_size, device):
+    case = make(device, heads=heads, key_heads=1, head_size=head_size)
+    lb.assert_bit_equal(lb.rope_positions(**case), in_two_steps(**case))
+    lb.assert_bit_equal(lb.rope_positions(**case | {"k": None})[0], in_two_steps(**case)[0])
 
 
 def test_a_scaled_config_and_positions_that_all_rows_share(device):
@@ -57,6 +66,31 @@ def test_under_the_compiler(device):
     torch.compiler.reset()
     compiled = torch.compile(lb.rope_positions, backend="aot_eager")
     lb.assert_bit_equal(both_passes(compiled, case), both_passes(lb.rope_positions, case))
+
+
+@pytest.mark.parametrize("mrope", [False, True])
+def test_a_config_that_was_read_before_keeps_one_graph(mrope, device):
+    case = make(device, mrope=mrope) | {"inv_freq": None}
+    torch.compiler.reset()
+    compiled = torch.compile(lb.rope_positions, backend="aot_eager", fullgraph=True)
+    tables = torch.compile(lb.rope_tables, backend="aot_eager", fullgraph=True)
+    for change in ({}, YARN, {"rope_theta": 500.0}):
+        case["config"]["rope_parameters"] |= change
+        read, positions = lb.rope_config(case["config"]), case["position_ids"]
+        lb.assert_bit_equal(compiled(**case | {"config": read}), lb.rope_positions(**case))
+        lb.assert_bit_equal(tables(read, positions), lb.rope_tables(case["config"], positions))
+
+
+def test_a_config_that_is_read_before_takes_its_length_then():
+    case = make() | {"inv_freq": None}
+    case["config"] |= {"max_position_embeddings": 64}
+    case["config"]["rope_parameters"] |= {"rope_type": "dynamic", "factor": 2.0}
+    with pytest.raises(ValueError, match="seq_len: got None, wanted the length that dynamic"):
+        lb.rope_config(case["config"])
+    read = case | {"config": lb.rope_config(case["config"], seq_len=999)}
+    lb.assert_bit_equal(lb.rope_positions(**read), lb.rope_positions(**case, seq_len=999))
+    with pytest.raises(ValueError, match="seq_len: got 5, wanted None"):
+        lb.rope_positions(**read, seq_len=5)
 
 
 @pytest.mark.parametrize(

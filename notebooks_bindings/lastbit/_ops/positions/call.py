@@ -43,7 +43,7 @@ def rope_positions(
     q: Array,
     k: Array | None,
     position_ids: Array,
-    config: ConfigLike,
+    config: ConfigLike | RopeConfig,
     *,
     unsqueeze_dim: int = 1,
     inv_freq: Array | None = None,

@@ -43,7 +43,7 @@ MAKE_TABLES = Operator("rope_tables", _run, _shapes)
 
 
 def rope_tables(
-    config: ConfigLike,
+    config: ConfigLike | RopeConfig,
     position_ids: Array,
     dtype: DTypeLike = "float32",
     *,
@@ -55,7 +55,8 @@ def rope_tables(
     """(cos, sin), as the model's rotary embedding returns them, beside `position_ids`.
 
     Args:
-        config: An HF config, a dict, or the path of a config.json or of its folder.
+        config: An HF config, a dict, the path of a config.json or of its folder, or what
+            `rope_config` made of one.
         position_ids: [B, S] or [S]; for M-RoPE, [3, B, S].
         dtype: bfloat16, float16 or float32.
         inv_freq: The model's own frequencies. HF makes them with the host's `pow`, so only they

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from lastbit import _core
 from lastbit._base.arrays import Array, is_tensor
 from lastbit._base.foreign import Foreign, Keywords
@@ -83,9 +85,22 @@ class RopeConfig(NamedTuple):
     layout: str = "half"
 
 
-@in_default_environment
+def rope_config(
+    config: ConfigLike, *, layer_type: str | None = None, seq_len: int | None = None
+) -> RopeConfig:
+    """Reads a config once, into a record that `rope_positions` and `rope_tables` take in its place.
+
+    They then spend no time on reading it, and `torch.compile` keeps them in one graph. The
+    arguments are those of `rope_tables`, but the types dynamic and longrope need `seq_len`.
+    """
+    found = read_rope_config(config, layer_type, seq_len, np.empty((3, 0, 0)))
+    if seq_len is None and found.rope_type in ("dynamic", "longrope"):
+        raise ValueError(f"seq_len: got None, wanted the length that {found.rope_type} scales for")
+    return found
+
+
 def read_rope_config(
-    config: ConfigLike,
+    config: ConfigLike | RopeConfig,
     layer_type: str | None = None,
     seq_len: int | None = None,
     positions: Array | None = None,
@@ -94,6 +109,25 @@ def read_rope_config(
 ) -> RopeConfig:
     """The parameters for one call. `positions` are looked at only if a length is needed and
     `seq_len` is None; without them the length is that of a freshly built model."""
+    if not isinstance(config, RopeConfig):
+        return _read(config, layer_type, seq_len, positions, inv_freq, layout)
+    for name, given in (("layer_type", layer_type), ("seq_len", seq_len)):
+        if given is not None:
+            raise ValueError(f"{name}: got {given!r:.80}, wanted None: give it to rope_config")
+    if getattr(positions, "ndim", 0) <= 2:
+        config = config._replace(mrope="none", mrope_section=(0, 0, 0))
+    return config._replace(layout=layout or config.layout)
+
+
+@in_default_environment
+def _read(
+    config: ConfigLike,
+    layer_type: str | None,
+    seq_len: int | None,
+    positions: Array | None,
+    inv_freq: Array | None,
+    layout: str | None,
+) -> RopeConfig:
     if layer_type is not None and not isinstance(layer_type, str):
         raise TypeError(f"layer_type: got {layer_type!r:.80}, wanted a name")
     if seq_len is not None:
