@@ -3,8 +3,8 @@
 //   q, k, v = causal_conv1d(x);   g, beta = gdn_gates(a, b)
 //   out = gated_rms_norm(recurrent_gated_delta_rule(q, k, v, g, beta), z)
 //
-// It has the bits of those four ops, with SiLU and l2norm. On a Hopper GPU it is one kernel if
-// K = V = 128, the convolution has 4 taps and keeps 3 or 4 inputs, and Hv / Hk is at most 8.
+// It has the bits of those four ops, with SiLU and l2norm. On a Hopper GPU a model's usual call is
+// one kernel; docs/serving.md has the conditions.
 #pragma once
 
 #include "lastbit/gates.hpp"
@@ -36,6 +36,9 @@ struct StepOptions {
   GatedNormOptions norm{};  ///< its profile is the rule's too
   std::optional<double> scale{};
 };
+
+/// What `gdn_decode_step` would return.
+[[nodiscard]] Parity step_parity(const StepInputs& inputs, const StepOptions& options = {});
 
 /// `out` is [B, Hv, V], in x's dtype.
 Parity gdn_decode_step(const StepInputs& inputs, const View& out, const StepOptions& options = {},

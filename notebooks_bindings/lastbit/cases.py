@@ -14,12 +14,14 @@ from ._ops.inverse.cases import tri_inverse
 from ._ops.norm.cases import gated_rms_norm, norm_rope
 from ._ops.positions.cases import rope_positions
 from ._ops.rope.cases import rope
+from ._ops.step.cases import gdn_decode_step
 
 __all__ = [
     "Case",
     "causal_conv1d",
     "gated_delta_rule",
     "gated_rms_norm",
+    "gdn_decode_step",
     "gdn_gates",
     "load",
     "norm_rope",

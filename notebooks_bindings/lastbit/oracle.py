@@ -22,6 +22,7 @@ from ._ops.gdn.oracle import (
 from ._ops.inverse.oracle import condition_number, tri_inverse, tri_solve
 from ._ops.norm.oracle import gated_rms_norm, norm_rope
 from ._ops.rope.oracle import rope, rope_backward
+from ._ops.step.oracle import gdn_decode_step
 from ._ops.tables.oracle import rope_exact_angles, rope_frequencies, rope_tables
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "gated_delta_rule_backward",
     "gated_delta_rule_stages",
     "gated_rms_norm",
+    "gdn_decode_step",
     "gdn_gates",
     "norm_rope",
     "rope",

@@ -17,7 +17,7 @@ namespace lastbit {
 namespace {
 
 /// Checks all that can be checked under the step's own names. One token makes a sequence.
-GdnSizes check_step(const StepInputs& in, const View& out) {
+GdnSizes check_step(const StepInputs& in, const View& out = {}) {
   const Arguments read{{"x", in.x},
                        {"a", in.a},
                        {"b", in.b},
@@ -29,7 +29,8 @@ GdnSizes check_step(const StepInputs& in, const View& out) {
   const Arguments written{{"out", out}, {"conv_state", in.conv_state}, {"state", in.state}};
   const Arguments optional{{"conv_bias", in.conv_bias}, {"state_indices", in.state_indices}};
   require_given(read);
-  require_given(written);
+  require_given({{"conv_state", in.conv_state}, {"state", in.state}});
+  require_well_formed(written);
   require_well_formed(optional);
   for (const Arguments& arguments : {read, written, optional}) {
     for (const Argument& argument : arguments) require_one_device({{"x", in.x}, argument});
@@ -140,34 +141,49 @@ void run_separately(const StepInputs& in, const View& out, const GdnSizes& sizes
   gated_rms_norm({out, in.z, in.norm_weight}, out, options.norm, context);
 }
 
+GdnOptions rule_options_of(const StepOptions& options) {
+  const Profile profile = options.norm.profile;
+  require_enum("profile", profile);
+  if (profile != Profile::hf_5_17_hopper && profile != Profile::invariant_1) {
+    fail("profile: got ", name_of(profile), ", wanted ", name_of(Profile::hf_5_17_hopper), " or ",
+         name_of(Profile::invariant_1));
+  }
+  return {.l2norm = true, .scale = options.scale, .profile = profile};
+}
+
+/// `rule_inputs` for the envelope: the rule sees the convolution's contiguous output, whatever x's
+/// strides are.
+GdnInputs as_the_rule_sees(const StepInputs& in, const GdnSizes& sizes) {
+  View mixed = in.x;
+  mixed.strides = {in.x.shape[1], 1};
+  return rule_inputs(in, sizes, mixed, in.a, in.b);
+}
+
 }  // namespace
+
+Parity step_parity(const StepInputs& in, const StepOptions& options) {
+  const GdnSizes sizes = check_step(in);
+  if (sizes.batch == 0) return {};
+  return gdn_parity(Rule::recurrent, as_the_rule_sees(in, sizes), rule_options_of(options));
+}
 
 Parity gdn_decode_step(const StepInputs& in, const View& out, const StepOptions& options,
                        const Context& context) {
   Call call(context);
+  require_given({{"out", out}});
   const GdnSizes sizes = check_step(in, out);
   // The inputs stand in for what the ops make of them, so that all is checked before any is run.
-  const GdnOptions rule_options{
-      .l2norm = true, .scale = options.scale, .profile = options.norm.profile};
+  const GdnOptions rule_options = rule_options_of(options);
   const GdnProblem rule =
       gdn_problem(rule_inputs(in, sizes, in.x, in.a, in.b), {with_token_axis(out), in.state},
                   rule_options, Floats::up_to_32, Gates::of_heads_or_channels);
-  if (rule_options.profile != Profile::hf_5_17_hopper &&
-      rule_options.profile != Profile::invariant_1) {
-    fail("profile: got ", name_of(rule_options.profile), ", wanted ",
-         name_of(Profile::hf_5_17_hopper), " or ", name_of(Profile::invariant_1));
-  }
   const GatedNormProblem norm =
       gated_norm_problem({out, in.z, in.norm_weight}, out, options.norm, Floats::up_to_32);
   const arith::NormPlan plan_of_norm = norm_plan(norm.in.x, in.norm_weight, options.norm);
   check_gate_options(options.gates);
   if (sizes.batch == 0) return {};
 
-  // The ops that follow the convolution see its contiguous output, whatever x's strides are.
-  View mixed = in.x;
-  mixed.strides = {in.x.shape[1], 1};
-  const Parity parity =
-      envelope(Rule::recurrent, rule_inputs(in, sizes, mixed, in.a, in.b), rule_options, sizes);
+  const Parity parity = envelope(Rule::recurrent, as_the_rule_sees(in, sizes), rule_options, sizes);
   const auto separately = [&](void* scratch) {
     run_separately(in, out, sizes, options, rule_options, static_cast<float*>(scratch), context);
   };

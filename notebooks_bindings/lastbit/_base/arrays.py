@@ -37,7 +37,7 @@ def is_tensor(x: object) -> TypeGuard[Tensor]:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def dtype_name(dtype: DTypeLike) -> str:
+def dtype_name(dtype: DTypeLike, argument: str = "dtype") -> str:
     """The name of a float dtype, however it is spelled."""
     name = str(dtype).removeprefix("torch.")
     if name not in FLOAT_DTYPES and dtype is not None:
@@ -47,7 +47,7 @@ def dtype_name(dtype: DTypeLike) -> str:
         except TypeError:
             pass
     if name not in FLOAT_DTYPES:
-        raise TypeError(f"dtype: got {dtype!r}, wanted one of {', '.join(FLOAT_DTYPES)}")
+        raise TypeError(f"{argument}: got {dtype!r}, wanted one of {', '.join(FLOAT_DTYPES)}")
     return name
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from lastbit._base.arrays import Array, is_tensor, to_numpy
+from lastbit._base.arrays import Array, dtype_name, is_tensor, to_numpy
 from lastbit._base.files import replacing
 from lastbit._base.foreign import Fields, Keywords
 from lastbit._ops.registry import SPECS
@@ -97,6 +97,9 @@ def write(path: PathLike, case: Case) -> Path:
             raise TypeError(f"case: got the key {name!r}, wanted an argument's name")
         if is_tensor(x) or isinstance(x, np.ndarray):
             tensors[name] = x
+            continue
+        if name.endswith("dtype") and x is not None:
+            options[name] = dtype_name(x, f"case[{name!r}]")
             continue
         options[name] = x.item() if isinstance(x, np.generic) else x
         try:

@@ -8,6 +8,7 @@ from .inverse.spec import INVERSE
 from .norm.spec import GATED_NORM, NORM_ROPE
 from .positions.spec import POSITIONS
 from .rope.spec import ROPE
+from .step.spec import STEP
 from .tables.spec import TABLES
 
 SPECS = {
@@ -23,6 +24,7 @@ SPECS = {
         GATED_NORM,
         NORM_ROPE,
         POSITIONS,
+        STEP,
     )
 }
 SPEC_OF_MODE = {name: spec for spec in SPECS.values() for name in spec.modes}

@@ -86,6 +86,8 @@ class Spec:
     """Whether `ours` takes `profile`."""
     gradients_of: str | None = None
     """For a backward pass, its op. The checker has it as a feature of that op."""
+    fused: bool = False
+    """Whether it is other ops in one launch. The checker takes those, and not this."""
 
 
 def peer(module: str, name: str) -> Function:

@@ -4,9 +4,10 @@ import safetensors.numpy
 
 import lastbit as lb
 from lastbit import cases
+from lastbit._ops.registry import SPECS
 
 
-@pytest.mark.parametrize("op", ["rope", "gated_delta_rule", "tri_inverse", "causal_conv1d"])
+@pytest.mark.parametrize("op", [name for name in SPECS if name in cases.__all__])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_a_case_comes_back_with_its_bits_and_order(tmp_path, op, dtype):
     case = getattr(cases, op)(dtype=dtype)
@@ -14,7 +15,8 @@ def test_a_case_comes_back_with_its_bits_and_order(tmp_path, op, dtype):
     assert (loaded.op, loaded.label, list(loaded.inputs)) == (op, "<é> 3", list(case))
     for name, x in case.items():
         if isinstance(x, np.ndarray):
-            lb.assert_bit_equal(loaded.inputs[name], x)
+            y = loaded.inputs[name]
+            assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, x.shape, x.tobytes())
         else:
             assert loaded.inputs[name] == x
 
@@ -25,6 +27,12 @@ def test_tensors_are_saved_as_their_arrays(tmp_path):
     tensors["q"].requires_grad_()
     loaded = cases.load(cases.save(tmp_path / "a", "rope", tensors))
     lb.assert_bit_equal(loaded.inputs["q"], case["q"])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.dtype("float16"), "float16"])
+def test_a_pools_dtype_is_saved_by_name(tmp_path, dtype):
+    path = cases.save(tmp_path / "a", "gdn_decode_step", {"state_dtype": dtype})
+    assert cases.load(path).inputs == {"state_dtype": "float16"}
 
 
 def test_a_refused_case_leaves_the_old_file(tmp_path):

@@ -30,7 +30,8 @@ def test_drawn_trials_are_seeded_and_inside_the_envelope(op):
 
 
 def test_the_checker_has_every_op_that_has_a_spec():
-    assert {spec.gradients_of or name for name, spec in SPECS.items()} == set(OPS)
+    checked = {spec.gradients_of or name for name, spec in SPECS.items() if not spec.fused}
+    assert checked == set(OPS)
     assert all(op.spec is SPECS[name] for name, op in OPS.items())
 
 

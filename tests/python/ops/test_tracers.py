@@ -101,11 +101,11 @@ def mapped(function, _):
 
 
 def symbolic(function, tensors):
-    def root(a, b, c, d, e, f, g, h):
-        return function(*(a, b, c, d, e, f, g, h)[: len(tensors)])
+    def root(a, b, c, d, e, f, g, h, i, j):
+        return function(*(a, b, c, d, e, f, g, h, i, j)[: len(tensors)])
 
     traced = torch.fx.symbolic_trace(root)
-    return lambda *x: traced(*x, *[None] * (8 - len(x)))
+    return lambda *x: traced(*x, *[None] * (10 - len(x)))
 
 
 TRANSFORMS = {

@@ -147,7 +147,7 @@ def chunk_gated_delta_rule(
         chunk_size,
         profile,
         state_layout,
-        dtype_name(state_dtype),
+        dtype_name(state_dtype, "state_dtype"),
         padding_slot,
     )
     return _call("chunk_gated_delta_rule", inputs, options, output_final_state, inplace_state)
@@ -189,7 +189,7 @@ def recurrent_gated_delta_rule(
         64,
         profile,
         state_layout,
-        dtype_name(state_dtype),
+        dtype_name(state_dtype, "state_dtype"),
         padding_slot,
     )
     return _call("recurrent_gated_delta_rule", inputs, options, output_final_state, inplace_state)
@@ -239,7 +239,7 @@ def gated_delta_rule(
         64,
         profile,
         state_layout,
-        dtype_name(state_dtype),
+        dtype_name(state_dtype, "state_dtype"),
         padding_slot,
     )
     out, state = _call("gated_delta_rule", inputs, options, output_final_state, inplace_state)

@@ -16,7 +16,6 @@ from lastbit._ops.spec import (
     Spec,
     peer,
 )
-from lastbit._ops.step.benchmark import STEP_ROWS
 
 from . import benchmark, call, cases, oracle
 
@@ -98,10 +97,12 @@ def _recorded_prefill() -> Iterator[Recorded]:
     # Whether the state's update keeps a -0 follows from the heads, their sizes and k's layout.
     tiny: Keywords = {"tokens": 64, "key_heads": 1, "magnitude": 1e-44, "with_state": True}
     for heads in (115, 116):
-        yield Recorded(tiny | {"heads": heads, "value_size": 256, "dtype": "float32"})
-    yield Recorded(tiny | {"heads": 151, "dtype": "float32"})
+        yield Recorded(tiny | {"heads": heads, "value_size": 256, "dtype": "float32"}, large=True)
+    yield Recorded(tiny | {"heads": 151, "dtype": "float32"}, large=True)
     for batch, heads in ((1, 60), (2, 30), (2, 64)):
-        yield Recorded(tiny | {"batch": batch, "heads": heads, "key_size": 256, "dtype": "float32"})
+        yield Recorded(
+            tiny | {"batch": batch, "heads": heads, "key_size": 256, "dtype": "float32"}, large=True
+        )
 
 
 def _draw_channels(rng: Random, prefill: bool) -> Keywords:
@@ -140,7 +141,7 @@ _DECODE = Mode(
     eager=eager_decode,
     draw=partial(_draw, prefill=False),
     recorded=list(_recorded(3, 20)),
-    benchmarks=[*benchmark.DECODE_ROWS, *STEP_ROWS],
+    benchmarks=benchmark.DECODE_ROWS,
     peers=benchmark.decode_peers,
     headline=lambda n: Headline(
         "GDN decode", f"B{n // 128}, 32 heads of 128", benchmark.decode_case(n // 128)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lastbit import _core
 from lastbit._base.arrays import Array, DTypeLike, dtype_name, empty_like, indices
-from lastbit._base.profiles import DEFAULT_PROFILE, warn_of_gap
+from lastbit._base.profiles import DEFAULT_PROFILE, warn_of_gap, warnings_raise
 from lastbit._ops.gates.call import GateOptions
 from lastbit._ops.norm.operators import GatedNormOptions
 from lastbit._torch import dispatch
@@ -36,6 +36,8 @@ class RuleOptions(NamedTuple):
 def _run(
     inputs: StepInputs, gates: GateOptions, norm: GatedNormOptions, rule: RuleOptions
 ) -> Array:
+    if warnings_raise():  # before the states move
+        warn_of_gap("gdn_decode_step", _core.step_parity_gap(inputs, gates, norm, rule))
     out, gap = _core.gdn_decode_step(inputs, gates, norm, rule)
     if gap:
         warn_of_gap("gdn_decode_step", gap)
@@ -79,7 +81,7 @@ def gdn_decode_step(
     """One token for each row, from a GDN layer's input projections to its output projection.
 
     It has the bits of `causal_conv1d_update`, `gdn_gates`, `recurrent_gated_delta_rule` with
-    l2norm, and `gated_rms_norm`, whose options these are. Both states are updated in place.
+    l2norm, and `gated_rms_norm`. Both states are updated in place.
 
     Args:
         x: [B, C]: q, k and v before the convolution, one after the other, so C = 2 Hk K + Hv V.
@@ -89,6 +91,11 @@ def gdn_decode_step(
         conv_state: [slots, C, L].
         state: [slots, Hv, K, V].
         state_indices: Each row's slot in both states. Without it there are B slots.
+        conv_weight, conv_bias: [C, taps] and [C], as in `causal_conv1d_update`.
+        A_log, dt_bias, softplus, lower_bound, beta_scale: As in `gdn_gates`.
+        scale, state_layout, state_dtype, padding_slot: As in `recurrent_gated_delta_rule`.
+        norm_weight, eps, activation, rounding: As in `gated_rms_norm`.
+        profile: "hf-5.17-hopper" or "invariant-1".
 
     Returns:
         [B, Hv, V], in x's dtype.
@@ -102,5 +109,5 @@ def gdn_decode_step(
         inputs,
         GateOptions(softplus, lower_bound, beta_scale),
         GatedNormOptions(eps, activation, rounding, profile),
-        RuleOptions(scale, state_layout, dtype_name(state_dtype), padding_slot),
+        RuleOptions(scale, state_layout, dtype_name(state_dtype, "state_dtype"), padding_slot),
     )

@@ -22,7 +22,9 @@ def _classes() -> dict[str, type[Op]]:
 
 
 _CLASSES = _classes()
-OPS = {name: _CLASSES[name] for name, spec in SPECS.items() if not spec.gradients_of}
+OPS = {
+    name: _CLASSES[name] for name, spec in SPECS.items() if not (spec.gradients_of or spec.fused)
+}
 
 OpLike: TypeAlias = str | type[Op]
 """An op's name, or what `define` returns."""
@@ -50,7 +52,7 @@ def op_for(op: OpLike, options: Mapping[str, Any]) -> Op:
 
 def op_named(name: str, given: OpLike | None) -> type[Op]:
     """The op of a stored case. A file holds only the name of a user's own."""
-    if given is None and name not in OPS:
+    if given is None and name not in SPECS:
         raise ValueError(f"op: got none, wanted the definition of {name!r}, which is not lastbit's")
     op = class_of(given or name)
     if op.name != name:
