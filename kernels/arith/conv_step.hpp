@@ -4,6 +4,7 @@
 #include <array>
 
 #include "kernels/arith/activations.hpp"
+#include "kernels/arith/approximate.hpp"
 #include "kernels/arith/formats.hpp"
 #include "support/problems/conv.hpp"
 
@@ -17,13 +18,23 @@ LASTBIT_HD float conv_input(const ConvInputs& in, const ConvSequence& sequence, 
   return round_to(dtype, load(in.state, in.state.offset(sequence.slot, c, in.state.shape[2] + t)));
 }
 
+/// `silu` in a third of the instructions, for the kernels. Its last bits differ, but for no BF16 x
+/// does that show once the result is rounded to BF16: a test tries them all. The quarters keep the
+/// reciprocal from being subnormal, which the hardware would flush to zero.
+LASTBIT_HD float silu_of_bfloat16(float x) {
+  constexpr float log2e = 0x1.715476p0F;
+  const float quarter_of_sum = fma_rn(ex2_approx(mul_rn(x, -log2e)), 0.25F, 0.25F);
+  return mul_rn(mul_rn(x, 0.25F), rcp_approx(quarter_of_sum));
+}
+
 /// An output, from its sum, which has started from the bias unless `bias_last`. T is the weight's
 /// dtype.
 template <class T>
 LASTBIT_HD float activate(float sum, bool with_silu, bool bias_last = false, float bias = 0) {
   float y = round_to<T>(sum);
   if (bias_last) y = round_to<T>(add_rn(y, bias));
-  return with_silu ? round_to<T>(silu(y)) : y;
+  constexpr bool shortcut = LASTBIT_DEVICE_OR_HOST((std::is_same_v<T, BFloat16>), false);
+  return with_silu ? round_to<T>(shortcut ? silu_of_bfloat16(y) : silu(y)) : y;
 }
 
 /// Outputs [begin, end) of a sequence's channel c. The taps and the window of inputs are aligned at

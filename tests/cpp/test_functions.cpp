@@ -4,6 +4,7 @@
 #include <fstream>
 #include <string>
 
+#include "kernels/arith/conv_step.hpp"
 #include "support/isa.hpp"
 #include "tests/cpp/checksums.hpp"
 
@@ -52,6 +53,17 @@ TEST_CASE("functions: zeros and infinities, which the recording may step over") 
   CHECK(cuda_log1p(HUGE_VALF) == HUGE_VALF);
   CHECK(is_nan(cuda_sin(HUGE_VALF)));
   CHECK(is_nan(cuda_cos(-HUGE_VALF)));
+}
+
+TEST_CASE("functions: the kernels' short SiLU rounds as torch's does, for every BF16") {
+  using namespace arith;
+  int differing = 0;
+  for (std::uint32_t bits = 0; bits < 1U << 16; ++bits) {
+    const float x = from_bits(bits << 16);
+    differing += static_cast<int>(narrow<BFloat16>(silu_of_bfloat16(x)).bits !=
+                                  narrow<BFloat16>(silu(x)).bits);
+  }
+  CHECK(differing == 0);
 }
 
 }  // namespace

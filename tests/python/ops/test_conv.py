@@ -83,3 +83,14 @@ def test_bad_input_is_named(change, error, message):
     case = make(with_state=True)
     with pytest.raises(error, match=message):
         lb.causal_conv1d_update(**case | change(case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_the_kernels_silu_is_torchs_for_every_bfloat16(tokens):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device="cuda").view(torch.bfloat16)
+    x = every.new_zeros(1, tokens, len(every)).mT
+    x[0, :, -1] = every
+    weight = every.new_tensor([0, 0, 0, 1]).expand(len(every), 4)
+    expected = torch.nn.functional.silu(every + 0)  # the sum starts from +0
+    lb.assert_bit_equal(lb.causal_conv1d(x, weight)[0, :, -1], expected)
