@@ -18,6 +18,7 @@ struct InverseParams {
   int n;
   bool l_grouped;
   bool out_grouped;
+  bool l_usual;
 
   [[nodiscard]] __device__ static Index start(const View& view) {
     return view.flat_offset(blockIdx.x, view.ndim - 2);
@@ -28,6 +29,7 @@ struct InverseParams {
 };
 
 /// Every group of 4 columns that reaches below the diagonal, with zeros in the rows from n on.
+/// `wait_for_block_copies` ends the load.
 template <int size, int threads>
 __device__ void load_lower(const InverseParams& params, SharedSquare<size>& l) {
   const View& view = params.l;
@@ -47,7 +49,6 @@ __device__ void load_lower(const InverseParams& params, SharedSquare<size>& l) {
       store_floats(&l[row][col], load_columns<4>(view, offset, col, params.l_grouped));
     }
   }
-  wait_for_block_copies();
 }
 
 /// Eager solves with I + L, and that addition turns each -0 into +0. Only the blocks on the
@@ -77,6 +78,7 @@ __global__ void __launch_bounds__(size / columns_each<size>, size == 64 ? 12 : 3
   constexpr int cols = columns_each<size>;
   auto& l = shared_as<SharedSquare<size>>();
   load_lower<size, size / cols>(params, l);
+  wait_for_block_copies();
   if constexpr (order == SolveOrder::blocked) clear_negative_zeros<size, size / cols>(l);
   const View& out = params.out;
   const Index start = InverseParams::start(out);
@@ -106,6 +108,21 @@ __global__ void __launch_bounds__(size / columns_each<size>, size == 64 ? 12 : 3
   }
 }
 
+/// `load_lower` of a contiguous FP32 matrix of the usual size, by one warp. With every offset a
+/// constant, it takes a tenth of the instructions.
+__device__ __forceinline__ void load_usual(const float* from, SharedSquare<usual_size>& l) {
+  constexpr int half = usual_size / 2;
+  const int first_row = static_cast<int>(threadIdx.x) / 8;
+  const int col = static_cast<int>(threadIdx.x) % 8 * 4;
+  from += first_row * usual_size + col;
+#pragma unroll
+  for (int i = 0; i < usual_size; i += 4) {
+    const int row = first_row + i;
+    if (col < row) copy_async(&l[row][col], from + i * usual_size);
+    if (col + half < row) copy_async(&l[row][col + half], from + i * usual_size + half);
+  }
+}
+
 /// The usual call: matrices of 64 x 64, and an FP32 output whose matrices are contiguous. It saves
 /// two fifths of the multiply-adds by passing over the inverse's upper right quarter, which is
 /// zero. Lane i has column i in the first four blocks of rows, and then column i + 32 too.
@@ -117,15 +134,23 @@ __global__ void __launch_bounds__(warp_size, 12)
   constexpr int blocks = size / arith::solve_block;
   static_assert(half == warp_size);
   auto& l = shared_as<SharedSquare<size>>();
-  load_lower<size, warp_size>(params, l);
-  if constexpr (order == SolveOrder::blocked) clear_negative_zeros<size, warp_size>(l);
+  if (params.l_usual) {
+    load_usual(elements<const float>(params.l) + InverseParams::start(params.l), l);
+  } else {
+    load_lower<size, warp_size>(params, l);
+  }
+  // The zeros are stored while L is on its way.
   const auto lane = static_cast<int>(threadIdx.x);
   float* out = elements<float>(params.out) + InverseParams::start(params.out) + lane;
+#pragma unroll
+  for (int row = 0; row < half; ++row) out[row * size + half] = 0;
+  wait_for_block_copies();
+  if constexpr (order == SolveOrder::blocked) clear_negative_zeros<size, warp_size>(l);
   const auto store = [out](int row, const auto& x) {
 #pragma unroll
     for (int i = 0; i < arith::solve_block; ++i) {
       out[(row + i) * size] = x[i].front();
-      out[(row + i) * size + half] = x[i].size() == 2 ? x[i].back() : 0.0F;
+      if (x[i].size() == 2) out[(row + i) * size + half] = x[i].back();
     }
   };
 
@@ -217,6 +242,7 @@ __global__ void __launch_bounds__(2 * size)
     doubling_kernel(const __grid_constant__ InverseParams params) {
   auto& shared = shared_as<DoublingShared<size>>();
   load_lower<size, 2 * size>(params, shared.x);
+  wait_for_block_copies();
   for (int i = threadIdx.x; i < size * size; i += 2 * size) {
     if (i % size >= i / size) shared.x[i / size][i % size] = i % size == i / size ? 1 : 0;
   }
@@ -237,11 +263,22 @@ __global__ void __launch_bounds__(2 * size)
   }
 }
 
+/// Whether the matrices are FP32, of the usual size, and each contiguous.
+bool is_usual(const View& view) {
+  const int last = view.ndim - 1;
+  return view.dtype == DType::float32 && view.shape[last] == usual_size &&
+         view.strides[last] == 1 && view.strides[last - 1] == usual_size;
+}
+
 /// Calls `launch(size, params)` with the smallest compiled size that holds the matrices.
 template <class Launch>
 void with_size(const View& l, const View& out, const Launch& launch) {
-  const InverseParams params{l, out, static_cast<int>(l.shape[l.ndim - 1]), moves_in_groups(l, 4),
-                             moves_in_groups(out, 4)};
+  const InverseParams params{l,
+                             out,
+                             static_cast<int>(l.shape[l.ndim - 1]),
+                             moves_in_groups(l, 4),
+                             moves_in_groups(out, 4),
+                             is_usual(l) && moves_in_groups(l, 4)};
   if (params.n <= 32) return launch(std::integral_constant<int, 32>{}, params);
   if (params.n <= 64) return launch(std::integral_constant<int, 64>{}, params);
   launch(std::integral_constant<int, max_inverse_size>{}, params);
@@ -256,8 +293,7 @@ void invert_by_substitution(const View& l, const View& out, Index count, SolveOr
     auto* kernel = substitution_kernel<size, SolveOrder::sweep>;
     if (order == SolveOrder::blocked) kernel = substitution_kernel<size, SolveOrder::blocked>;
     if (order == SolveOrder::dot) kernel = substitution_kernel<size, SolveOrder::dot>;
-    const bool usual = params.n == usual_size && out.dtype == DType::float32 &&
-                       out.strides[out.ndim - 1] == 1 && out.strides[out.ndim - 2] == usual_size;
+    const bool usual = is_usual(out);
     if (usual && order == SolveOrder::sweep) kernel = usual_kernel<SolveOrder::sweep>;
     if (usual && order == SolveOrder::blocked) kernel = usual_kernel<SolveOrder::blocked>;
     Launcher(l.device, context)
