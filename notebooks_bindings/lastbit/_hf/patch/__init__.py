@@ -1,7 +1,8 @@
 """`lastbit.patch`: lastbit's kernels inside an HF model, with no bit changed.
 
 `binding` makes one model's layers find a swap where they would find HF's function. A swap
-(`rope_swap`, `gdn_swap`) tests itself against that function and then serves its calls.
+(`rope_swap`, `gdn_swap`) tests itself against that function and then serves its calls. `layer`
+does the same for the ops around them.
 """
 
 import warnings
@@ -11,14 +12,15 @@ from typing import Any
 
 import torch
 
-from lastbit._base.profiles import FLA_PROFILE
+from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE
 
 from . import binding
-from .gdn_chosen import Arithmetic, ChosenSwap
+from .gdn_chosen import INVARIANT, Arithmetic, ChosenSwap
 from .gdn_fla import FlaSwap
-from .gdn_swap import GdnSwap, fla_within, is_rule
+from .gdn_swap import GdnSwap, Unswapped, is_rule, is_rule_or_kda
+from .layer import Layers, Policy
 from .rope_swap import RopeSwap, is_rope
-from .swap import Record, Swap
+from .swap import Record, Swap, fla_within
 
 __all__ = ["Patch", "patch"]
 
@@ -26,8 +28,8 @@ __all__ = ["Patch", "patch"]
 class Patch:
     """What `patch` did to a model, and the way to undo it."""
 
-    def __init__(self, record: Record, undo: ExitStack) -> None:
-        self._record, self._undo = record, undo
+    def __init__(self, record: Record, layer_record: Record, undo: ExitStack) -> None:
+        self._record, self._layer_record, self._undo = record, layer_record, undo
 
     @property
     def calls(self) -> dict[str, int]:
@@ -38,6 +40,16 @@ class Patch:
     def eager(self) -> dict[str, list[str]]:
         """For each function that has had a call stay eager, the reasons."""
         return {name: list(reasons) for name, reasons in self._record.eager.items()}
+
+    @property
+    def layer_calls(self) -> dict[str, int]:
+        """As `calls`, for the convolution, the gates, the norms and the one-launch decode step."""
+        return dict(self._layer_record.calls)
+
+    @property
+    def layer_eager(self) -> dict[str, list[str]]:
+        """As `eager`, for the ops that `layer_calls` counts."""
+        return {name: list(reasons) for name, reasons in self._layer_record.eager.items()}
 
     @property
     def replaced(self) -> dict[str, str]:
@@ -55,10 +67,11 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        served = ", ".join(f"{op} {count}" for op, count in self.calls.items())
+        counts = self.calls | {op: count for op, count in self.layer_calls.items() if count}
+        served = ", ".join(f"{op} {count}" for op, count in counts.items())
         lines = [f"calls served by lastbit: {served}"]
         lines += [f"{name} replaces {package}" for name, package in self.replaced.items()]
-        for name, reasons in self.eager.items():
+        for name, reasons in (*self.eager.items(), *self.layer_eager.items()):
             lines += [f"{name} stays eager: {reason}" for reason in reasons]
         return "\n".join(lines)
 
@@ -100,19 +113,31 @@ def patch(
         raise ValueError("model: got one that is patched already, wanted its patch undone first")
     record = Record()
     chosen = Arithmetic(rule, profile, plan).checked()
+    keeps_bits = chosen.is_the_models_own() or profile == FLA_PROFILE
 
     def make_swap(name: str, function: Any, current: Any) -> Swap:
-        if not is_rule(name):
+        if is_rope(name):
             return RopeSwap(function, record)
+        if keeps_bits and not is_rule(name) and fla_within(current):
+            return Unswapped(function, current, record, "FLA does its work, in its own arithmetic")
         if chosen.is_the_models_own():
             return GdnSwap(name, function, current, record, gpu_bits or profile is not None)
         if profile == FLA_PROFILE and fla_within(current):
             return FlaSwap(name, function, current, record)
         return ChosenSwap(name, function, current, record, chosen)
 
+    if chosen.profile == INVARIANT:
+        policy = Policy(("cpu", "cuda"), INVARIANT)
+    else:
+        policy = Policy(("cpu", "cuda") if profile == DEFAULT_PROFILE else ("cuda",))
+
     with ExitStack() as undo:
         binder = binding.Binder(
-            lambda name: is_rule(name) or is_rope(name), make_swap, record, undo
+            lambda name: is_rule_or_kda(name) or is_rope(name),
+            make_swap,
+            Layers(policy, undo, departs=not keeps_bits),
+            record,
+            undo,
         )
         if not sum(binder.bind(layer) for layer in model.modules()):
             warnings.warn(
@@ -128,4 +153,4 @@ def patch(
                 f"profile={FLA_PROFILE!r} keeps FLA's bits",
                 stacklevel=2,
             )
-        return Patch(record, undo.pop_all())
+        return Patch(record, policy.record, undo.pop_all())

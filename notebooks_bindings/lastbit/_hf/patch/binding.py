@@ -8,10 +8,10 @@ and torch.compile, which guards on a layer's type, notices both the patch and it
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch.nn import Module
 
@@ -21,6 +21,22 @@ Globals: TypeAlias = dict[str, Any]
 Function: TypeAlias = Callable[..., object]
 
 _MARK = "_patched_by_lastbit"
+
+
+class Additions(NamedTuple):
+    """What a layer gets besides the swaps of the functions that it calls."""
+
+    code: CodeType | None
+    """For its `forward`."""
+    methods: Mapping[str, Function]
+
+
+class Adder(Protocol):
+    def additions(
+        self, module: Module, forward: FunctionType | None, scope: Callable[[], Globals]
+    ) -> Additions: ...
+
+    def unreached(self, module: Module, method: Function, reason: str) -> bool: ...
 
 
 def is_bound(layer: Module) -> bool:
@@ -39,8 +55,9 @@ def _body_of(member: object) -> FunctionType | None:
     return body if isinstance(body, FunctionType) else None
 
 
-def _rebound(function: object, scope: Globals) -> FunctionType | None:
-    """A copy of `function`, decorators included, whose body has `scope` for its globals.
+def _rebound(function: object, scope: Globals, code: CodeType | None = None) -> FunctionType | None:
+    """A copy of `function`, decorators included, whose body has `scope` for its globals, and
+    `code` if that is given.
 
     None if a decorator does not simply hold the function that it wraps in its closure.
     """
@@ -48,16 +65,17 @@ def _rebound(function: object, scope: Globals) -> FunctionType | None:
         return None
     closure = function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is not None:
-        new_inner = _rebound(inner, scope)
+        new_inner = _rebound(inner, scope, code)
         holds = [cell == CellType(inner) for cell in closure or ()]
         if new_inner is None or closure is None or not any(holds):
             return None
         closure = tuple(
             CellType(new_inner) if held else cell for cell, held in zip(closure, holds, strict=True)
         )
-        scope = function.__globals__
+        scope, code = function.__globals__, None
     # A code object of its own keeps what torch.compile caches for it apart from the original's.
-    copy = FunctionType(function.__code__.replace(), scope, None, function.__defaults__, closure)
+    code = (code or function.__code__).replace()
+    copy = FunctionType(code, scope, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     functools.update_wrapper(copy, function)
     del vars(copy)["__wrapped__"]
@@ -77,10 +95,13 @@ class Binder:
         self,
         wanted: Callable[[str], bool],
         make_swap: Callable[[str, Function, Function], Swap],
+        adder: Adder,
         record: Record,
         undo: ExitStack,
     ) -> None:
         self.wanted, self.make_swap, self.record, self.undo = wanted, make_swap, record, undo
+        self.adder = adder
+        self.rewritten: dict[tuple[type, CodeType], FunctionType | None] = {}
         self.scopes: dict[int, Globals] = {}
         self.swaps: dict[tuple[str, int, int], Swap] = {}
         self.methods: dict[type, dict[str, Function]] = {}
@@ -90,11 +111,12 @@ class Binder:
         """Whether the layer had anything to swap."""
         base = type(layer)
         if base not in self.methods:
-            self.methods[base] = dict(self._class_members(base))
-        members = self.methods[base] | dict(self._instance_members(layer))
+            self.methods[base] = dict(self._class_members(layer))
+        members = {**self.methods[base], **dict(self._instance_members(layer))}
+        members |= self._added_members(layer)
         if not members:
             return False
-        self._rebind_held_methods(layer)
+        self._rebind_held_methods(layer, members)
         key = (base, *map(id, members.values()))
         if key not in self.subclasses:
             self.subclasses[key] = self._subclass(base, members)
@@ -132,7 +154,12 @@ class Binder:
                 reaches = True
         return reaches
 
-    def _class_members(self, base: type) -> Iterator[tuple[str, Function]]:
+    def _unreached(self, layer: Module, method: Function, reason: str) -> None:
+        if not self.adder.unreached(layer, method, reason):
+            self.record.note(title_of(method), reason)
+
+    def _class_members(self, layer: Module) -> Iterator[tuple[str, Function]]:
+        base = type(layer)
         for owner in base.__mro__:
             if owner.__module__.partition(".")[0] in ("torch", "builtins"):
                 continue
@@ -141,11 +168,11 @@ class Binder:
                 if body is None or name == "__init__" or not self._prepare(body):
                     continue
                 if inspect.getattr_static(base, name) is not method:
-                    self.record.note(title_of(body), f"{base.__name__} overrides it")
+                    self._unreached(layer, body, f"{base.__name__} overrides it")
                 elif new := _rebound(method, self._scope(body.__globals__)):
                     yield name, new
                 else:
-                    self.record.note(title_of(body), "one of its decorators cannot be copied")
+                    self._unreached(layer, body, "one of its decorators cannot be copied")
 
     def _instance_members(self, layer: Module) -> Iterator[tuple[str, Function]]:
         """Methods that are wanted themselves, and the rules that older releases keep on a layer."""
@@ -159,16 +186,31 @@ class Binder:
             if eager is not None and self.wanted(f"torch_{name}"):
                 yield name, self._swap(f"torch_{name}", eager, current)
 
-    def _rebind_held_methods(self, layer: Module) -> None:
+    def _added_members(self, layer: Module) -> dict[str, Function]:
+        base = type(layer)
+        method = inspect.getattr_static(base, "forward")
+        body = _body_of(method)
+        shared = body.__globals__ if body else {}
+        code, methods = self.adder.additions(layer, body, lambda: self._scope(shared))
+        if code is None:
+            return dict(methods)
+        if (base, code) not in self.rewritten:
+            self.rewritten[base, code] = _rebound(method, self._scope(shared), code)
+        forward = self.rewritten[base, code]
+        return {"forward": forward} if forward else {}
+
+    def _rebind_held_methods(self, layer: Module, members: dict[str, Function]) -> None:
         """Hooks such as accelerate's replace `forward` on a layer, and keep the old one there."""
         base, held = type(layer), vars(layer)
-        for name, new in self.methods[base].items():
+        for name, new in members.items():
+            if not isinstance(new, FunctionType):
+                continue
             old = MethodType(getattr(base, name), layer)
             keys = [key for key, x in held.items() if isinstance(x, MethodType) and x == old]
             for key in keys:
                 held[key] = MethodType(new, layer)
             if name in held and not keys:
-                self.record.note(title_of(new), "something else has replaced it on the layer")
+                self._unreached(layer, old, "something else has replaced it on the layer")
             self.undo.callback(_put_back, held, MethodType(new, layer), old)
 
     def _subclass(self, base: type, members: dict[str, Function]) -> type:

@@ -16,7 +16,7 @@ from .gdn_operators import Call, Results, Upstream
 from .gdn_swap import GdnSwap
 from .swap import Record
 
-_INVARIANT = "invariant-1"
+INVARIANT = "invariant-1"
 _PLAN_KEYS = (*simulate.Precisions._fields, "chunk_size")
 
 
@@ -34,11 +34,11 @@ class Arithmetic(NamedTuple):
             raise ValueError(f"rule: got {rule!r}, wanted 'recurrent' or None")
         if profile not in (None, *_core.profiles):
             raise ValueError(f"profile: got {profile!r}, wanted one of {', '.join(_core.profiles)}")
-        if rule and profile not in (None, _INVARIANT):
+        if rule and profile not in (None, INVARIANT):
             raise ValueError(
-                f"profile: got {profile!r}, wanted {_INVARIANT!r} with rule='recurrent'"
+                f"profile: got {profile!r}, wanted {INVARIANT!r} with rule='recurrent'"
             )
-        profile = profile or (_INVARIANT if rule else profile_for())
+        profile = profile or (INVARIANT if rule else profile_for())
         if plan is None:
             return Arithmetic(rule, profile, None)
         if not isinstance(plan, Mapping):
@@ -70,7 +70,9 @@ class ChosenSwap(GdnSwap):
         if not reason and state.tracked(given.values()):
             if self.plan is not None:
                 reason = "a plan has no gradients; wanted a call under torch.no_grad()"
-            elif self.profile != _INVARIANT and (self.profile, self.rule) != (
+            elif self.is_kda:
+                reason = "the rule with a gate for each channel has no gradients"
+            elif self.profile != INVARIANT and (self.profile, self.rule) != (
                 DEFAULT_PROFILE,
                 "chunked",
             ):
@@ -79,7 +81,10 @@ class ChosenSwap(GdnSwap):
             raise NotImplementedError(f"lastbit.patch cannot serve {self.title}: {reason}")
         return ""
 
-    def _require_parity(self, call: Call) -> None:
+    def has_step(self, profile: str, keywords: dict[str, Any]) -> bool:
+        return self.plan is None and super().has_step(profile, keywords)
+
+    def require_parity(self, call: Call) -> None:
         """There is no eager to agree with."""
 
     def kernel(self, call: Call) -> Results:
@@ -97,8 +102,7 @@ class ChosenSwap(GdnSwap):
                 profile=self.profile,
                 **self.plan,
             )
-        with self.record.lock:
-            self.record.calls[self.op] += 1
+        self.record.count(self.op)
         return out, final
 
     def gradients(self, call: Call, upstream: Upstream) -> Gradients:

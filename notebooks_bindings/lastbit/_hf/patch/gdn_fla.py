@@ -7,9 +7,9 @@ from lastbit._base.compare import compare
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._torch.state import tracked
 
-from .gdn_operators import Call
-from .gdn_swap import GdnSwap, fla_within, seeded_call
-from .swap import Record, StaysEager, note
+from .gdn_operators import Call, Form
+from .gdn_swap import PLAIN, GdnSwap, seeded_call
+from .swap import Record, StaysEager, fla_within, note
 
 _TEST_TOKENS = {"chunked": 150, "recurrent": 3}
 
@@ -28,19 +28,19 @@ class FlaSwap(GdnSwap):
         keywords = {name: x for name, x in given.items() if name not in by_place}
         return self.current(*[given[name] for name in by_place], **keywords)
 
-    def call(self, given: dict[str, Any]) -> Any:
+    def call(self, given: dict[str, Any], form: Form = PLAIN) -> Any:
         for name in self.fla_only:
             if given.get(name) is not None:
                 note(self.token, f"it has {name}, and so stays with FLA")
-                return self._by_fla(**given)
-        return super().call(given)
+                return self._by_body(given, form)
+        return super().call(given, form)
 
     def _refusal(self, given: dict[str, Any]) -> str:
         if tracked(given.values()):
             return "it needs a gradient, and so stays with FLA"
         return self._obstacle(given)
 
-    def _require_parity(self, call: Call) -> None:
+    def require_parity(self, call: Call) -> None:
         self._require_envelope(call)
         q, v = call.query, call.value
         dtypes = [None if x is None else x.dtype for x in call.inputs()]

@@ -19,8 +19,25 @@ ARRAYS = ("query", "key", "value", "g", "beta", "initial_state")
 Results = tuple[Tensor, Tensor | None]
 
 
+class Form(NamedTuple):
+    """How q, k and v differ from those that the layer's own code would give the rule."""
+
+    repeats: int = 1
+    """That code makes this many copies of each head of q and k."""
+    relaid: bool = False
+    """Its convolution leaves their tokens adjacent in memory."""
+
+    def as_eager_has(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        each = [q, k, v]
+        if self.relaid:
+            each = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in each]
+        if self.repeats > 1:
+            each[:2] = [x.repeat_interleave(self.repeats, dim=2) for x in each[:2]]
+        return each
+
+
 class Call(NamedTuple):
-    """HF's arguments, under HF's names."""
+    """HF's arguments, under HF's names, and then the fields of a `Form`."""
 
     query: Tensor
     key: Tensor
@@ -31,6 +48,8 @@ class Call(NamedTuple):
     output_final_state: bool = False
     use_qk_l2norm_in_kernel: bool = False
     chunk_size: int = 64
+    repeats: int = 1
+    relaid: bool = False
 
     def inputs(self) -> GdnInputs:
         return GdnInputs(self.query, self.key, self.value, self.g, self.beta, self.initial_state)

@@ -1,8 +1,7 @@
 """Stands in for HF's chunked or recurrent gated delta rule."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,19 +9,19 @@ import torch
 from lastbit import _core, cases
 from lastbit._base.arrays import Tensor
 from lastbit._base.compare import compare
-from lastbit._base.eager import wrappers
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for
 from lastbit._ops.gdn.backward import BackwardInputs, Gradients
 from lastbit._ops.gdn.records import GdnInputs, GdnOptions
 from lastbit._torch import autograd, library
 from lastbit._torch.state import tracked
 
-from .gdn_operators import ARRAYS, NODE, RULE, Call, Results, Upstream
+from .gdn_operators import ARRAYS, NODE, RULE, Call, Form, Results, Upstream
 from .swap import (
     Record,
     StaysEager,
     Swap,
     autocast_dtype,
+    fla_within,
     mode_obstacle,
     note,
     tensor_obstacle,
@@ -33,6 +32,8 @@ _RULES = {
     "torch_chunk_gated_delta_rule": "chunked",
     "torch_recurrent_gated_delta_rule": "recurrent",
 }
+_KDA_RULES = {"chunk_kimi_delta_attention": "chunked", "recurrent_kimi_delta_attention": "recurrent"}
+PLAIN = Form()
 _KERNELS = {"chunked": "chunk_gated_delta_rule", "recurrent": "recurrent_gated_delta_rule"}
 # Batch, key heads and tokens, on both sides of the sizes at which eager changes its orders.
 _TEST_SHAPES = {"chunked": ((1, 2, 70), (2, 6, 150)), "recurrent": ((1, 2, 1), (2, 6, 3))}
@@ -48,21 +49,8 @@ def is_rule(name: str) -> bool:
     return name in _RULES
 
 
-def _held_by(function: Any) -> Iterator[Any]:
-    for wrapper in wrappers(function):
-        yield wrapper
-        for cell in getattr(wrapper, "__closure__", None) or ():
-            with contextlib.suppress(ValueError):  # an empty cell
-                yield cell.cell_contents
-
-
-def _is_fla(x: Any) -> bool:
-    return callable(x) and str(getattr(x, "__module__", "")).partition(".")[0] == "fla"
-
-
-def fla_within(function: Any) -> Any:
-    """FLA's function, if one of HF's calls it, and otherwise None."""
-    return next(filter(_is_fla, _held_by(function)), None)
+def is_rule_or_kda(name: str) -> bool:
+    return name in _RULES or name in _KDA_RULES
 
 
 def _matmuls_use_tf32() -> bool:
@@ -79,21 +67,47 @@ class GdnSwap(Swap):
         self, name: str, function: Any, current: Any, record: Record, gpu_bits: bool
     ) -> None:
         super().__init__(function, current, record)
-        self.rule = _RULES[name]
+        self.rule, self.is_kda = (_RULES | _KDA_RULES)[name], name in _KDA_RULES
         self.gpu_bits = gpu_bits
         self.profile = profile_for(getattr(sys.modules.get("transformers"), "__version__", None))
         self.has_kernels = _core.profiles[self.profile].on_gpu
         if fla_within(current):
             record.replaced[self.title] = "FLA"
 
-    def call(self, given: dict[str, Any]) -> Any:
+    def call_in(self, form: Form, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> Any:
+        if self.retired:
+            return self.current(*form.as_eager_has(q, k, v), **keywords)
+        return self.call(self.named((q, k, v), keywords), form)
+
+    def has_step(self, profile: str, keywords: dict[str, Any]) -> bool:
+        """Whether the decode step's kernel, in that profile, computes what this call asks for."""
+        flags = ("output_final_state", "use_qk_l2norm_in_kernel")
+        known = ("g", "beta", "initial_state", *flags)
+        for name, x in keywords.items():
+            if x is not None and name not in known and name in (*self.parameters, "cu_seqlens"):
+                return False
+        return (
+            (self.rule, self.profile) == ("recurrent", profile)
+            and not (self.retired or self.failure)
+            and all(keywords.get(name) is True for name in flags)
+            and isinstance(keywords.get("initial_state"), torch.Tensor)
+        )
+
+    def _by_body(self, given: dict[str, Any], form: Form) -> Any:
+        first = self.parameters[:3]
+        if form.repeats > 1 or form.relaid:
+            heads = form.as_eager_has(*[given[name] for name in first])
+            given = {**given, **self.named(heads, {})}
+        return self.body(**given)
+
+    def call(self, given: dict[str, Any], form: Form = PLAIN) -> Any:
         if given.get("cu_seqlens") is not None and "cu_seqlens" not in self.parameters:
             warn_once(self.token, _PACKED)
         given = {name: x for name, x in given.items() if name in self.parameters}
         if reason := self.failure or self._refusal(given):
             note(self.token, reason)
-            return self.body(**given)
-        call = Call(**given)
+            return self._by_body(given, form)
+        call = Call(**given, repeats=form.repeats, relaid=form.relaid)
         if not torch.compiler.is_compiling():
             return self.serve(call)
         out, state = library.call(RULE, call, self.token)
@@ -114,6 +128,8 @@ class GdnSwap(Swap):
             return "on a CPU eager adds in other orders; gpu_bits=True gives the GPU's bits"
         if given["query"].is_cuda and not self.has_kernels:
             return f"{self.profile}, the profile of this transformers release, has no GPU kernel"
+        if given["query"].is_cuda and self.is_kda and self.rule == "chunked":
+            return "the chunked rule with a gate for each channel has no GPU kernel"
         old = self.profile != DEFAULT_PROFILE
         if autocast_dtype(given["query"]) is not None and (old or self.rule == "chunked"):
             return "autocast changes eager's arithmetic"
@@ -123,7 +139,7 @@ class GdnSwap(Swap):
         try:
             if self.failure:
                 raise StaysEager(self.failure)
-            self._require_parity(call)
+            self.require_parity(call)
             return autograd.call(NODE, call, self) if tracked(call) else self.kernel(call)
         except StaysEager as refusal:
             note(self.token, str(refusal))
@@ -135,9 +151,11 @@ class GdnSwap(Swap):
     def gradients(self, call: Call, upstream: Upstream) -> Gradients:
         """Where no kernel has eager's bits for them, eager runs again and autograd finds them."""
         try:
-            self._require_parity(call)
+            self.require_parity(call)
             if self.rule != "chunked":
                 raise StaysEager("lastbit has none for the recurrent rule")
+            if self.is_kda:
+                raise StaysEager("lastbit has none with a gate for each channel")
             if gap := _core.gdn_gradient_gap(*self._arguments(call)):
                 raise StaysEager(f"they are outside the envelope: {gap}")
             self._pass_once(self._test_gradients, call)
@@ -150,7 +168,8 @@ class GdnSwap(Swap):
             return self._eager_gradients(call, upstream)
 
     def _eager(self, call: Call) -> Any:
-        return self.body(**{k: x for k, x in call._asdict().items() if k in self.parameters})
+        given = {k: x for k, x in call._asdict().items() if k in self.parameters}
+        return self._by_body(given, Form(call.repeats, call.relaid))
 
     def _arguments(self, call: Call) -> tuple[GdnInputs, GdnOptions]:
         options = GdnOptions(call.use_qk_l2norm_in_kernel, None, call.chunk_size, self.profile)
@@ -187,7 +206,7 @@ class GdnSwap(Swap):
         if gap:
             raise StaysEager(f"it is outside the envelope: {gap}")
 
-    def _require_parity(self, call: Call) -> None:
+    def require_parity(self, call: Call) -> None:
         self._require_envelope(call)
         if call.initial_state is not None and not call.initial_state.is_contiguous():
             raise StaysEager("eager's final state would keep the initial state's unusual strides")
@@ -205,7 +224,8 @@ class GdnSwap(Swap):
         dtypes = [None if x is None else x.dtype for x in like.inputs()]
         sizes = (q.shape[3], like.value.shape[3], like.value.shape[2] // q.shape[2])
         autocast = autocast_dtype(q)
-        kind = (q.device, autocast, like.use_qk_l2norm_in_kernel, *sizes, *dtypes, *settings)
+        flags = (like.use_qk_l2norm_in_kernel, like.g.ndim, like.repeats, like.relaid)
+        kind = (q.device, autocast, *flags, *sizes, *dtypes, *settings)
 
         def test_each() -> None:
             for shape in _TEST_SHAPES[self.rule]:
@@ -224,6 +244,18 @@ class GdnSwap(Swap):
         _require_same(names, ours, self._eager_gradients(call, upstream))
 
 
+class Unswapped(Swap):
+    """Leaves every call to the function that was there, and says why."""
+
+    def __init__(self, function: Any, current: Any, record: Record, reason: str) -> None:
+        super().__init__(function, current, record)
+        self.reason = reason
+
+    def __call__(self, *args: object, **keywords: object) -> object:
+        note(self.token, self.reason)
+        return self.current(*args, **keywords)
+
+
 def seeded_call(
     like: Call, batch: int, key_heads: int, tokens: int, key_size: int, value_size: int, group: int
 ) -> Call:
@@ -236,6 +268,7 @@ def seeded_call(
         value_size=value_size,
         dtype="float32",
         with_state=True,
+        channel_gates=like.g.ndim == 4,
         l2norm=like.use_qk_l2norm_in_kernel,
     )
     tensors = {

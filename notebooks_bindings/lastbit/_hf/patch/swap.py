@@ -1,11 +1,12 @@
 """What every swap does: it keeps the record, tests itself once, and remembers a failed launch."""
 
+import contextlib
 import inspect
 import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lastbit._base.eager import body_of
+from lastbit._base.eager import body_of, wrappers
 from lastbit._torch import state
 
 Result = TypeVar("Result")
@@ -43,6 +44,10 @@ class Record:
             if reason not in (reasons := self.eager.setdefault(title, [])):
                 reasons.append(reason)
 
+    def count(self, op: str) -> None:
+        with self.lock:
+            self.calls[op] += 1
+
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
             warnings.warn(message, stacklevel=2)
@@ -53,6 +58,29 @@ def title_of(function: object) -> str:
     """Such as "llama.apply_rotary_pos_emb"."""
     module = str(getattr(function, "__module__", "")).rpartition(".")[2].removeprefix("modeling_")
     return f"{module}.{getattr(function, '__qualname__', type(function).__name__)}"
+
+
+def _held_by(function: object) -> Iterator[Any]:
+    for wrapper in wrappers(function):
+        yield wrapper
+        for cell in getattr(wrapper, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield cell.cell_contents
+
+
+def _package_of(x: object) -> str:
+    return str(getattr(x, "__module__", "")).partition(".")[0] if callable(x) else ""
+
+
+def fla_within(function: object) -> Any:
+    """FLA's function, if one of HF's calls it, and otherwise None."""
+    return next((x for x in _held_by(function) if _package_of(x) == "fla"), None)
+
+
+def package_within(function: object) -> str:
+    """The package whose function one of HF's calls in place of its own body, if there is one."""
+    own = ("", "transformers", "builtins", _package_of(body_of(function)))
+    return next((x for x in map(_package_of, _held_by(function)) if x not in own), "")
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -140,8 +168,11 @@ class Swap:
     def __call__(self, *args: object, **keywords: object) -> object:
         if self.retired or len(args) > len(self.parameters):
             return self.current(*args, **keywords)
+        return self.call(self.named(args, keywords))
+
+    def named(self, args: Sequence[object], keywords: Mapping[str, object]) -> dict[str, Any]:
         # Old releases of torch compile neither `|` of dicts nor `zip` of unequal lengths.
-        return self.call({**{self.parameters[i]: x for i, x in enumerate(args)}, **keywords})
+        return {**{self.parameters[i]: x for i, x in enumerate(args)}, **keywords}
 
     def call(self, given: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -179,8 +210,8 @@ class Swap:
             self.failure = f"a launch failed, and is not tried again: {error}"
             self.record.note(self.title, self.failure)
             raise StaysEager(self.failure) from error
-        with self.record.lock:
-            self.record.calls[self.op] += count
+        if count:
+            self.record.count(self.op)
         return result
 
 

@@ -66,13 +66,13 @@ def _weighted_in_torch(x: Tensor, weight: Tensor, eps: float, rounding: str) -> 
     return weight * normed.to(x.dtype) if rounding == "step" else weight.float() * normed
 
 
-def _gated_in_torch(inputs: GatedNormInputs, options: GatedNormOptions) -> Tensor:
+def gated_in_torch(inputs: GatedNormInputs, options: GatedNormOptions) -> Tensor:
     activation = getattr(sys.modules["torch"].nn.functional, options.activation)
     weighted = _weighted_in_torch(inputs.x, inputs.weight, options.eps, options.rounding)
     return (weighted * activation(inputs.gate.float())).to(inputs.x.dtype)
 
 
-def _norm_rope_in_torch(
+def norm_rope_in_torch(
     inputs: NormRopeInputs, options: NormRopeOptions
 ) -> tuple[Tensor, Tensor | None]:
     join = sys.modules["torch"].cat
@@ -95,11 +95,11 @@ GATED_NORM = Operator(
     "gated_rms_norm",
     _run_gated,
     lambda inputs, _: empty_like(inputs.x, None, inputs.x.shape),
-    derivative=through_torch(_gated_in_torch, (GatedNormInputs._fields,)),
+    derivative=through_torch(gated_in_torch, (GatedNormInputs._fields,)),
 )
 NORM_ROPE = Operator(
     "norm_rope",
     _run_norm_rope,
     _norm_rope_shapes,
-    derivative=through_torch(_norm_rope_in_torch, (("q", "q_weight"), ("k", "k_weight"))),
+    derivative=through_torch(norm_rope_in_torch, (("q", "q_weight"), ("k", "k_weight"))),
 )

@@ -1,0 +1,349 @@
+"""What the swaps of the layer's ops share: the proof, the launch and the gradients.
+
+A kind of call is proven in two steps, on seeded inputs. The model's own code must have the bits of
+lastbit's formula for the op, in torch, under some choice of options. That says which op it is, on
+any device. Then, where no bit may change, the kernel must have those bits too.
+
+The backward pass runs the model's own code again, so the gradients are eager's by construction.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from lastbit._base.arrays import Tensor
+from lastbit._base.compare import compare
+from lastbit._base.profiles import DEFAULT_PROFILE
+from lastbit._torch import autograd, library
+from lastbit._torch.operator import Derivative, Operator
+from lastbit._torch.state import tracked
+
+from ..gdn_chosen import INVARIANT
+from ..sketch import Order, laid_out, order_of
+from ..swap import (
+    SWAPS,
+    Record,
+    StaysEager,
+    Swap,
+    autocast_dtype,
+    mode_obstacle,
+    note,
+    tensor_obstacle,
+)
+
+Tensors: TypeAlias = Sequence[Tensor | None]
+Listener: TypeAlias = Callable[[str, dict[str, Any], dict[str, Any], dict[str, Tensor]], None]
+"""Takes an op's name, its inputs, its options and its results."""
+
+LAYER_OPS = ("causal_conv1d", "gdn_gates", "gated_rms_norm", "norm_rope", "gdn_decode_step")
+_TEST_SIZES = {"B": 2, "T": 11, "H": 3}
+_MOST_SHAPES = 1024
+
+
+@dataclass(eq=False)
+class Policy:
+    """Where one patch serves the layer's ops, and in which arithmetic."""
+
+    devices: tuple[str, ...]
+    profile: str = DEFAULT_PROFILE
+    record: Record = field(default_factory=lambda: Record(dict.fromkeys(LAYER_OPS, 0)))
+    listeners: list[Listener] = field(default_factory=list)
+
+    @property
+    def strict(self) -> bool:
+        """The arithmetic is not the model's own, so no call may stay eager."""
+        return self.profile == INVARIANT
+
+
+class Proof(NamedTuple):
+    options: Any
+    orders: tuple[Order, ...]
+    """How eager's results lie in memory."""
+
+
+def layout_key(tensors: Tensors) -> tuple[object, ...]:
+    return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors])
+
+
+def _draws(shape: Sequence[int], generator: torch.Generator) -> list[Tensor]:
+    """Ordinary values, tiny ones that show an epsilon, large ones that show a clamp or a
+    threshold, and a mix of all sizes with zeros of both signs."""
+    x = torch.randn(4, *shape, generator=generator)
+    noise = torch.rand(2, *shape, generator=generator)
+    return [x[0], x[1] / 1024, x[2] * 30, x[3] * 2 ** (24 * noise[0] - 14) * (noise[1] < 0.9)]
+
+
+def seeded_like(tensors: Tensors, axes: Sequence[str], keep_ones: bool) -> list[Tensors]:
+    """Small calls of the same kind. In `axes` a letter stands for an axis whose size may be
+    changed, and a dot for one whose size is kept. A tensor without a letter is a parameter."""
+    generator = torch.Generator().manual_seed(0)
+    columns = []
+    for x, letters in zip(tensors, axes, strict=True):
+        if x is None:
+            columns.append([None] * 4)
+            continue
+        drawn = _draws(_test_shape(x, letters, keep_ones), generator)
+        drawn = drawn if letters.strip(".") else drawn[:1] * 4
+        columns.append([laid_out(y.to(x.dtype), order_of(x), x.device) for y in drawn])
+    return list(zip(*columns, strict=True))
+
+
+def _test_shape(x: Tensor, letters: str, keep_ones: bool) -> tuple[int, ...]:
+    return tuple(
+        size if keep_ones and size == 1 else _TEST_SIZES.get(letter, size)
+        for size, letter in zip(x.shape, letters.ljust(x.ndim, "."), strict=False)
+    )
+
+
+def same_bits(actual: Tensors, expected: Tensors) -> bool:
+    return len(actual) == len(expected) and all(
+        (x.dtype, x.shape) == (y.dtype, y.shape) and compare(x, y).equal
+        for x, y in zip(actual, expected, strict=True)
+    )
+
+
+class OpSwap(Swap):
+    """Stands in for one of a layer's ops. Each method of the first group takes the op's tensors,
+    parameters included, and changes none of them."""
+
+    def __init__(self, function: Callable[..., object], policy: Policy) -> None:
+        super().__init__(function, function, policy.record)
+        self.policy = policy
+        self.by_shape: dict[tuple[object, ...], Proof] = {}
+
+    def eager(self, *tensors: Tensor) -> Tensors:
+        """By the model's own code."""
+        raise NotImplementedError
+
+    def axes(self, *tensors: Tensor) -> Sequence[str]:
+        """As `seeded_like` takes them."""
+        raise NotImplementedError
+
+    def choices(self) -> Iterable[Any]:
+        """The options that the op may have."""
+        return [None]
+
+    def formula(self, options: Any, *tensors: Tensor) -> Tensors:
+        """The kernel's arithmetic, in torch's operators."""
+        raise NotImplementedError
+
+    def kernel(self, options: Any, *tensors: Tensor) -> tuple[Any, ...]:
+        """The results, and then why the call is outside the envelope, if it is."""
+        raise NotImplementedError
+
+    def unserved(self, reason: str, tensors: Tensors) -> Tensors:
+        self.refuse(reason)
+        return self.eager(*tensors)
+
+    def differentiated(self, *tensors: Tensor) -> Tensors:
+        """What the backward pass runs again."""
+        return self.eager(*tensors)
+
+    def arranged(self, results: Tensors, orders: Sequence[Order]) -> Tensors:
+        """With eager's strides, since torch picks the order of later sums from them."""
+        return [
+            y if y.permute(order).is_contiguous() else laid_out(y, order, y.device)
+            for y, order in zip(results, orders, strict=True)
+        ]
+
+    def in_graph(self, results: Tensors, tensors: Tensors) -> Tensors:
+        """In a compiled graph, served and eager results must have one layout."""
+        return results
+
+    def refuse(self, reason: str) -> None:
+        if self.retired:
+            return
+        if self.policy.strict:
+            raise NotImplementedError(f"lastbit.patch cannot serve {self.title}: {reason}")
+        note(self.token, reason)
+
+    def refusal(self, tensors: Tensors) -> str:
+        """What can be told while torch.compile traces. Whether a gradient is wanted plays no part,
+        so that training has the arithmetic of inference."""
+        if self.retired:
+            return "the patch is undone"
+        given = [x for x in tensors if x is not None]
+        if reason := self.failure or mode_obstacle() or tensor_obstacle(given):
+            return reason
+        if ("cuda" if given[0].is_cuda else "cpu") not in self.policy.devices:
+            return "on a CPU eager has other bits than on a GPU"
+        if not self.policy.strict and autocast_dtype(given[0]) is not None:
+            return "autocast changes eager's arithmetic"
+        return ""
+
+    def apply(self, *tensors: Tensor | None) -> Tensors:
+        if reason := self.refusal(tensors):
+            return self.unserved(reason, tensors)
+        return self.serve(*tensors)
+
+    def serve(self, *tensors: Tensor | None) -> Tensors:
+        """For a call that has no `refusal`. In a graph, a missing second result is empty."""
+        if torch.compiler.is_compiling():
+            results: Tensors = library.call(_OP, _Slots(*tensors), len(tensors), self.token)
+            return results
+        try:
+            self.proof(tensors)
+            if tracked(tensors):
+                results = autograd.call(_NODE, _Slots(*tensors), len(tensors), self)
+                return [y for y in results if y is not None]
+            return self.run(tensors)
+        except StaysEager as refusal:
+            return self.unserved(str(refusal), tensors)
+
+    def run(self, tensors: Tensors) -> Tensors:
+        options, orders = self.proof(tensors)
+        results = self.arranged(self._launch(options, tensors), orders)
+        self.count()
+        return results
+
+    def count(self) -> None:
+        self.record.count(self.op)
+
+    def _launch(self, options: Any, tensors: Tensors) -> Tensors:
+        try:
+            *results, gap = self.launch(self.kernel, options, *tensors, count=False)
+        except (TypeError, ValueError) as error:
+            raise StaysEager(f"the kernel refuses it: {error}") from error
+        if gap and not self.policy.strict:
+            raise StaysEager(f"it is outside the envelope: {gap}")
+        return results
+
+    def proof(self, tensors: Tensors) -> Proof:
+        """That the kernel may serve this call, or StaysEager."""
+        key = layout_key(tensors)
+        if (found := self.by_shape.get(key)) is None:
+            found = self._tested(tensors, with_kernel=True)
+            if len(self.by_shape) >= _MOST_SHAPES:
+                self.by_shape.clear()
+            self.by_shape[key] = found
+        return found
+
+    def options(self, tensors: Tensors) -> Any:
+        """Those that make lastbit's op the model's, whether or not it may be served."""
+        return self._tested(tensors, with_kernel=False).options
+
+    def _tested(self, tensors: Tensors, with_kernel: bool) -> Proof:
+        axes, device = self.axes(*tensors), tensors[0].device
+        kind = [
+            x if x is None else (x.dtype, x.device, order_of(x), _test_shape(x, letters, True))
+            for x, letters in zip(tensors, axes, strict=True)
+        ]
+
+        def self_test() -> Proof:
+            calls = seeded_like(tensors, axes, True)[:1] + seeded_like(tensors, axes, False)
+            proof, expected = self._identify(calls)
+            for call, wanted in zip(calls, expected, strict=True) if with_kernel else ():
+                actual = self._launch(proof.options, call)
+                if device.type == "cuda" and not self.policy.strict:
+                    if not same_bits(actual, wanted):
+                        raise StaysEager("the kernel's bits differ from eager's in the self-test")
+            return proof
+
+        return self.tested((with_kernel, *kind), self_test, device, None)
+
+    def _identify(self, calls: list[Tensors]) -> tuple[Proof, list[Tensors]]:
+        try:
+            expected = [self.eager(*call) for call in calls]
+            orders = tuple(map(order_of, expected[0]))
+            for options in self.choices():
+                pairs = zip(calls, expected, strict=True)
+                if all(same_bits(self.formula(options, *call), wanted) for call, wanted in pairs):
+                    return Proof(options, orders), expected
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # of the model's code, which may raise anything
+            raise StaysEager(f"it cannot be tested on small inputs: {error}") from error
+        raise StaysEager(f"its arithmetic is none that lastbit's {self.op} has")
+
+    def gradients(self, tensors: Tensors, upstream: Tensors) -> list[Tensor | None]:
+        leaves = [x if x is None else x.detach().requires_grad_(x.requires_grad) for x in tensors]
+        with torch.enable_grad(), _no_autocast(tensors[0]):
+            pairs = zip(self.differentiated(*leaves), upstream, strict=False)
+        used = [(y, grad) for y, grad in pairs if grad is not None and y.requires_grad]
+        wanted = [x for x in leaves if x is not None and x.requires_grad]
+        if not used:
+            return [None] * len(tensors)
+        results, grads = zip(*used, strict=True)
+        found = iter(torch.autograd.grad(results, wanted, grads, allow_unused=True))
+        return [next(found) if x is not None and x.requires_grad else None for x in leaves]
+
+
+def _no_autocast(x: Tensor) -> Any:
+    return torch.autocast(x.device.type, enabled=False)
+
+
+class _Slots(NamedTuple):
+    """An operator has a fixed list of arguments. An op uses as many as it needs."""
+
+    x0: Tensor
+    x1: Tensor | None = None
+    x2: Tensor | None = None
+    x3: Tensor | None = None
+    x4: Tensor | None = None
+    x5: Tensor | None = None
+
+
+class _Upstream(NamedTuple):
+    grad0: Tensor | None
+    grad1: Tensor | None
+
+
+_Pair = tuple[Tensor, Tensor | None]
+_Six = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def _pair(results: Tensors) -> _Pair:
+    return results[0], results[1] if len(results) > 1 else None
+
+
+def _run_node(slots: _Slots, used: int, swap: OpSwap) -> _Pair:
+    return _pair(swap.run(slots[:used]))
+
+
+def _run(slots: _Slots, used: int, token: str) -> _Pair:
+    swap, tensors = SWAPS[token], slots[:used]
+    with torch.no_grad():
+        return _pair(swap.in_graph(swap.serve(*tensors), tensors))
+
+
+def _shapes(slots: _Slots, used: int, token: str) -> _Pair:
+    swap, tensors = SWAPS[token], slots[:used]
+    with torch.no_grad(), _no_autocast(slots.x0):
+        return _pair(swap.in_graph(swap.eager(*tensors), tensors))
+
+
+def _run_back(slots: _Slots, upstream: _Upstream, used: int, token: str) -> _Six:
+    """By torch.func, which unlike autograd also works inside an operator."""
+
+    def results(given: dict[int, Tensor]) -> list[Tensor]:
+        return list(SWAPS[token].eager(*map(given.get, range(used))))
+
+    with _no_autocast(slots.x0):
+        ys, back = torch.func.vjp(results, {i: x for i, x in enumerate(slots) if x is not None})
+        pairs = zip(ys, upstream, strict=False)
+        (found,) = back([torch.zeros_like(y) if grad is None else grad for y, grad in pairs])
+    return tuple(found[i].contiguous() if i in found else None for i in range(len(slots)))
+
+
+def _shapes_back(slots: _Slots, *_: object) -> Tensors:
+    return tuple(x if x is None else x.new_empty(x.shape) for x in slots)
+
+
+def _backward(
+    grads: Tensors, slots: _Slots, used: int, swap: OpSwap | str
+) -> dict[str, Tensor | None]:
+    if isinstance(swap, str):
+        found = library.call(_OP_BACK, slots, _Upstream(*grads), used, swap)
+    else:
+        found = swap.gradients(slots[:used], grads)
+    each = zip(_Slots._fields, slots, found, strict=False)
+    return {name: grad for name, x, grad in each if x is not None}
+
+
+_DERIVATIVE = Derivative((_Slots._fields,) * 2, _Slots._fields, _backward)
+# The node holds its swap, so a backward pass may come after the patch is undone.
+_NODE = Operator("layer op", _run_node, None, derivative=_DERIVATIVE)
+_OP = Operator("patched_layer_op", _run, _shapes, derivative=_DERIVATIVE)
+_OP_BACK = Operator("patched_layer_op_backward", _run_back, _shapes_back)

@@ -1,0 +1,23 @@
+"""Tells a capture what one of the layer's ops was given, and what it returned."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..swap import StaysEager
+from .op_swap import OpSwap, Tensors
+
+
+def report(
+    swap: OpSwap, tensors: Tensors, inputs: dict[str, Any], results: dict[str, Tensor]
+) -> None:
+    """`tensors` are the call's, as the swap takes them. `inputs` are the keywords of lastbit's
+    function. An op that is none of lastbit's is left out, since no oracle would fit it."""
+    try:
+        found = swap.options(tensors)
+    except StaysEager as reason:
+        swap.record.warn_once(f"lastbit.capture leaves out {swap.title}: {reason}")
+        return
+    options = {k: x for k, x in found._asdict().items() if k != "profile"} if found else {}
+    for listener in swap.policy.listeners:
+        listener(swap.op, inputs, options, results)

@@ -1,0 +1,80 @@
+"""A call of a GDN layer while a capture listens to its ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module, functional
+
+from .conv import Conv, ConvUpdate
+from .op_swap import Tensors
+from .reporting import report
+from .stretch import Beta, Decay, GdnOps, Stretch
+
+
+class Watching(Stretch):
+    """The ops run one by one. Each is reported with an axis for the tokens of this call."""
+
+    def __init__(self, ops: GdnOps) -> None:
+        super().__init__(ops)
+        self.convolved: tuple[Conv, Tensors, Tensor] | None = None
+        self.heads_shape: tuple[int, ...] = ()
+
+    def causal_conv1d_fn(self, *args: Any, **keywords: Any) -> Tensor:
+        out, conv = super().causal_conv1d_fn(*args, **keywords), self.ops.conv
+        assert conv is not None
+        if tensors := _tensors_of(conv, args, keywords):
+            self.convolved = conv, tensors, out
+        return out
+
+    def causal_conv1d_update(self, *args: Any, **keywords: Any) -> Tensor:
+        update = self.ops.update
+        assert update is not None
+        if not (tensors := _tensors_of(update, args, keywords)):
+            return super().causal_conv1d_update(*args, **keywords)
+        x, state, weight, bias = tensors
+        inputs = {"x": x, "weight": weight, "bias": bias, "state": state.clone()}
+        out = super().causal_conv1d_update(*args, **keywords)
+        report(update, tensors, inputs, {"out": out})
+        return out
+
+    def gates(self, g: Decay | Tensor, beta: Beta | Tensor) -> Tensors:
+        results = super().gates(g, beta)
+        if isinstance(g, Decay) and isinstance(beta, Beta):
+            swap, tensors = self.ops.gates[beta.scale], (g.a, beta.b, g.a_log, g.dt_bias)
+            inputs = swap.inputs(*tensors)._asdict()
+            report(swap, tensors, inputs, {"g": results[0], "beta": results[1]})
+        return results
+
+    def rule(
+        self, function: Callable[..., Any], q: Any, k: Any, v: Tensor, /, **keywords: Any
+    ) -> Any:
+        self.heads_shape = v.shape
+        if self.convolved:
+            self._report_prefill(*self.convolved, tokens=v.shape[1])
+        return super().rule(function, q, k, v, **keywords)
+
+    def _report_prefill(self, conv: Conv, tensors: Tensors, out: Tensor, tokens: int) -> None:
+        """A cache puts its last inputs before the call's own. They are the op's state."""
+        x, weight, bias = tensors
+        inputs = {"x": x[..., -tokens:], "weight": weight, "bias": bias}
+        if x.shape[2] > tokens:
+            width = weight.shape[1]
+            inputs["state"] = functional.pad(x[..., :-tokens], (width, 0))[..., -width:]
+        report(conv, tensors, inputs, {"out": out[..., -tokens:]})
+
+    def norm(self, module: Module, x: Tensor, gate: Tensor) -> Tensor:
+        out, norm = module(x, gate), self.ops.norm
+        if norm is not None and norm.prototype.describes(module):
+            shape = (*self.heads_shape[:2], -1, x.shape[-1])
+            inputs = {"x": x.reshape(shape), "gate": gate.reshape(shape), "weight": module.weight}
+            report(norm, (x, gate, module.weight), inputs, {"out": out.reshape(shape)})
+        return out
+
+
+def _tensors_of(swap: Conv | ConvUpdate, args: Any, keywords: dict[str, Any]) -> Tensors:
+    given = swap.named(args, keywords)
+    if reason := swap.strangeness(given):
+        swap.record.warn_once(f"lastbit.capture leaves out {swap.title}: {reason}")
+        return ()
+    return [given.get(name) for name in swap.names]
