@@ -94,3 +94,12 @@ def trained(model, length=9):
 
 def reasons(handle):
     return " ".join(reason for each in handle.eager.values() for reason in each)
+
+
+def layer_reasons(handle):
+    return " ".join(reason for each in handle.layer_eager.values() for reason in each)
+
+
+def gdn_layer(model):
+    first = model.model.layers[0]
+    return first.linear_attn if hasattr(first, "linear_attn") else first.self_attn

@@ -1,4 +1,4 @@
-"""Saves what an HF model's layers hand to RoPE and to the gated delta rule."""
+"""Saves what an HF model's layers hand to RoPE, to the gated delta rule and to the ops around them."""
 
 import functools
 import inspect
@@ -18,10 +18,13 @@ from lastbit._base.eager import body_of
 from lastbit._base.files import make_folder
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
-from lastbit._evidence.diff import RESULTS
+from lastbit._evidence.runs import RESULTS
+from lastbit._ops.registry import SPECS
 from lastbit._ops.rope.operators import Recipe
 
-from .patch.gdn_swap import is_rule
+from .patch.binding import Binder, is_bound
+from .patch.gdn_swap import is_rule, is_rule_or_kda
+from .patch.layer import POLICIES, Layers, Policy
 from .patch.rope_swap import RopeSwap, is_rope
 from .patch.sketch import sketch_of
 from .patch.swap import Record, StaysEager, Swap
@@ -87,15 +90,21 @@ class _Site(NamedTuple):
         return "rope", functools.partial(_read_rope, tester)
 
 
-def _sites(layer: Module) -> Iterator[_Site]:
+def _sites(layer: Module, with_kda: bool) -> Iterator[_Site]:
+    wanted = is_rule_or_kda if with_kda else is_rule
     forward = inspect.unwrap(type(layer).forward)
     for name in getattr(getattr(forward, "__code__", None), "co_names", ()):
-        if is_rope(name) or is_rule(name) or is_rule(f"torch_{name}"):
+        if is_rope(name) or wanted(name) or is_rule(f"torch_{name}"):
             if name in vars(layer) and getattr(layer, name) is not vars(layer)[name]:
                 raise ValueError(f"model: got one whose {name} is patched, wanted the patch undone")
             namespace = vars(layer) if name in vars(layer) else forward.__globals__
             if callable(namespace.get(name)):
                 yield _Site(namespace, name)
+
+
+def _write_results(file: Path, arrays: dict[str, Tensor]) -> None:
+    make_folder("directory", file.parent)
+    case_file.write_tensors(file, arrays)
 
 
 class _Recorder:
@@ -152,8 +161,19 @@ class _Recorder:
             arrays = dict(zip("qk", returned if isinstance(returned, tuple) else (), strict=False))
             if [x.shape for x in arrays.values()] != [case.inputs[name].shape for name in "qk"]:
                 return
-        make_folder("directory", file.parent)
-        case_file.write_tensors(file, arrays)
+        _write_results(file, arrays)
+
+    def save_layer_op(
+        self,
+        op: str,
+        inputs: dict[str, object],
+        options: dict[str, object],
+        results: dict[str, Tensor],
+    ) -> None:
+        usual = inspect.signature(SPECS[op].oracle).parameters
+        recipe = {name: x for name, x in options.items() if x != usual[name].default}
+        if self.save(op, lambda: (inputs, {"recipe": recipe})) and self.results:
+            _write_results(self.results_file(), results)
 
     @contextmanager
     def listening(self, site: _Site) -> Iterator[None]:
@@ -179,15 +199,34 @@ class _Recorder:
                 site.namespace[site.name] = original
 
 
+def _listen_to_layer_ops(model: Module, recorder: _Recorder, undo: ExitStack) -> None:
+    """A layer that is not patched is rewritten as by a patch that serves nothing."""
+    serving_nothing = Policy(devices=())
+    binder = Binder(Layers(serving_nothing, undo), Record(), undo)
+    for layer in model.modules():
+        if not is_bound(layer):
+            binder.bind(layer)
+    for title, reasons in serving_nothing.record.eager.items():
+        warnings.warn(f"lastbit.capture leaves out ops of {title}: {reasons[0]}", stacklevel=4)
+    for policy in {POLICIES[layer] for layer in model.modules() if layer in POLICIES}:
+        policy.listeners.append(recorder.save_layer_op)
+        undo.callback(policy.listeners.remove, recorder.save_layer_op)
+
+
 @contextmanager
 def capture(
-    model: Module, directory: PathLike, *, calls: int = 1, results: bool = False
+    model: Module,
+    directory: PathLike,
+    *,
+    calls: int = 1,
+    results: bool = False,
+    layer_ops: bool = False,
 ) -> Iterator[list[Path]]:
     """Saves each layer's RoPE and GDN inputs as case files while the block runs `model`.
 
     The model computes what it always does, other models are not recorded, and everything is put
     back at the end of the block. `lastbit.cases.load` and `lastbit report --cases` read the files.
-    A RoPE case's `notes["recipe"]` says how the model departs from `lastbit.rope`'s defaults.
+    A case's `notes["recipe"]` says how the model departs from the defaults of lastbit's function.
 
     Args:
         model: An HF model, or any torch module that holds HF's layers.
@@ -195,6 +234,8 @@ def capture(
         calls: How many calls of each layer to save. Under `generate` the first is the prefill.
         results: Also save what each call returned, in `results/` under the same name, for
             `lastbit.diff_captures`.
+        layer_ops: Also save the calls of the convolution, the gates, the gated norm, the norms of q
+            and k with their RoPE, and the rule with a gate for each channel.
 
     Yields:
         A list that grows with the path of each file written.
@@ -203,13 +244,14 @@ def capture(
         raise TypeError(f"model: got {type(model).__name__}, wanted a torch module")
     if isinstance(calls, bool) or not isinstance(calls, int) or calls < 1:
         raise ValueError(f"calls: got {calls!r}, wanted an integer of 1 or more")
-    if not isinstance(results, bool):
-        raise TypeError(f"results: got {results!r}, wanted True or False")
-    labels, sites = {}, {}
-    for name, layer in model.named_modules():
-        for site in _sites(layer):
-            labels[layer] = name or type(layer).__name__
-            sites[id(site.namespace), site.name] = site
+    for name, flag in (("results", results), ("layer_ops", layer_ops)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}: got {flag!r}, wanted True or False")
+    labels = {
+        layer: name or type(layer).__name__
+        for name, layer in model.named_modules()
+        if list(_sites(layer, layer_ops))
+    }
     if not labels:
         raise ValueError(
             f"model: got a {type(model).__name__}, wanted one with a layer whose forward calls "
@@ -218,8 +260,12 @@ def capture(
     make_folder("directory", Path(directory))
     recorder = _Recorder(Path(directory), calls, results)
     with ExitStack() as undo:
+        if layer_ops:
+            _listen_to_layer_ops(model, recorder, undo)
+        sites = {}
         for layer, label in labels.items():
             undo.enter_context(recorder.watching(layer, label))
+            sites |= {(id(x.namespace), x.name): x for x in _sites(layer, layer_ops)}
         for site in sites.values():
             undo.enter_context(recorder.listening(site))
         yield recorder.paths

@@ -127,3 +127,83 @@ def test_rope_is_lined_up_by_tokens_and_graded(tmp_path):
     with lb.capture(model, tmp_path / "b"):
         logits(model)
     assert lb.diff_captures(tmp_path / "a", tmp_path / "b") is None
+
+
+LAYER_OPS = ["causal_conv1d", "gdn_gates", "gated_delta_rule", "gated_rms_norm"]
+
+
+def hybrid(family="qwen3_5_text"):
+    pytest.importorskip("transformers", minversion="5.17")
+    return build(family, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "olmo_hybrid", "kimi_linear"])
+def test_the_layers_ops_are_captured_on_request(tmp_path, family):
+    model = hybrid(family)
+    expected, classes = decoded(model, 2), [type(x) for x in model.modules()]
+    with lb.capture(model, tmp_path, calls=3, results=True, layer_ops=True) as paths:
+        lb.assert_bit_equal(decoded(model, 2), expected)
+    assert [type(x) for x in model.modules()] == classes
+    cases = [lb.cases.load(path) for path in paths]
+    in_attention = {"qwen3_5_text": ["rope", "norm_rope"], "olmo_hybrid": ["rope"]}.get(family, [])
+    assert [case.op for case in cases] == (LAYER_OPS + in_attention) * 3
+    for path, case in zip(paths, cases, strict=True):
+        true = getattr(lb.oracle, case.op)(**case.inputs | case.notes["recipe"])
+        results = safetensors.numpy.load_file(tmp_path / "results" / path.name)
+        first = next(results[name] for name in ("out", "g", "q") if name in results)
+        assert lb.compare(first, true[0] if isinstance(true, tuple) else true).rel_l2_error < 1e-5
+
+
+def test_a_generation_lines_up_with_one_pass_in_every_op(tmp_path):
+    """With projections whose sums have one term, and so no order."""
+    model = hybrid()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data *= module.weight == module.weight.amax(1, keepdim=True)
+    layer = model.model.layers[0].linear_attn
+    with lb.patch(model, rule="recurrent"):
+        expected = decoded(model, 2, 4)
+        with lb.capture(layer, tmp_path / "a", calls=9, results=True, layer_ops=True) as paths:
+            lb.assert_bit_equal(decoded(model, 2, 4), expected)
+        with lb.capture(layer, tmp_path / "b", results=True, layer_ops=True):
+            logits(model, 6)
+    assert len(paths) == 20
+    assert lb.diff_captures(tmp_path / "a", tmp_path / "b") is None
+
+
+@pytest.mark.parametrize(
+    ("op", "array", "index", "head"),
+    [
+        ("causal_conv1d", "out", (1, 70, 4), 70),
+        ("gdn_gates", "beta", (1, 4, 3), 3),
+        ("gated_rms_norm", "out", (1, 4, 2, 9), 2),
+        ("norm_rope", "k", (1, 1, 4, 9), 1),
+    ],
+)
+def test_each_op_is_blamed_and_graded(tmp_path, capsys, op, array, index, head):
+    model = hybrid()
+    for name in "ab":
+        with lb.capture(model, tmp_path / name, results=True, layer_ops=True):
+            logits(model)
+    # The last op of all is wrong from its first token on, and must not be the one named.
+    for name, changed, place in ((op, array, index), ("rope", "q", 0)):
+        (file,) = (tmp_path / "a" / "results").glob(f"*.{name}.0.*")
+        results = {k: np.array(x) for k, x in safetensors.numpy.load_file(file).items()}
+        results[changed][place] += 1
+        safetensors.numpy.save_file(results, file)
+    found = lb.diff_captures(tmp_path / "a", tmp_path / "b")
+    assert (found.op, found.array, found.inputs_differ) == (op, array, False)
+    assert (found.row, found.token, found.head, found.nearer) == (1, 4, head, 1)
+    assert found.errors[1] < 1e-6
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
+    assert f"at {op}: row 1, token 4" in capsys.readouterr().out
+
+
+def test_a_stale_weight_is_an_input_that_differs(tmp_path):
+    model = hybrid()
+    for name in "ab":
+        with lb.capture(model, tmp_path / name, layer_ops=True):
+            logits(model)
+        model.model.layers[0].linear_attn.A_log.data[2] += 0.01
+    found = lb.diff_captures(tmp_path / "a", tmp_path / "b")
+    assert (found.op, found.array, found.head, found.inputs_differ) == ("gdn_gates", "A_log", 2, True)

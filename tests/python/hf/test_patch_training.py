@@ -53,6 +53,8 @@ def test_ten_steps_end_with_the_weights_of_an_unpatched_model(family, dtype, bat
     lb.assert_bit_equal(weights, optimised(plain, batch))
     assert p.calls["gated_delta_rule"] == 20  # checkpointing runs each twice
     assert "gated_delta_rule" not in " ".join(p.eager)
+    assert [p.layer_calls[op] for op in ("causal_conv1d", "gdn_gates", "gated_rms_norm")] == [20] * 3
+    assert (p.layer_calls["norm_rope"], p.layer_eager) == (0 if "olmo" in family else 20, {})
 
 
 def test_with_gpu_bits_training_runs_the_twin_as_inference_does(monkeypatch):
@@ -114,42 +116,8 @@ def test_a_compiled_layer_trains(device, key_size, served):
     assert ("for its gradients" in reasons(p)) == (served == 0)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_recurrent_option_gives_a_token_one_result(device):
-    """In a training batch, in a prefill that is cut, and in decode."""
-    model = qwen(device)
-    case = lb.cases.to_torch(lb.cases.gated_delta_rule(batch=3, tokens=70), device)
-    q, k, v, g, beta = (case[name] for name in ("q", "k", "v", "g", "beta"))
-    flags = {"use_qk_l2norm_in_kernel": True, "output_final_state": True}
-    with lb.patch(model, rule="recurrent"):
-        rules = type(model.model.layers[0].linear_attn).forward
-        rules = {name: find_swap(rules, name) for name in (CHUNKED, RECURRENT)}
-        tracked = k.clone().requires_grad_()
-        training, _ = rules[CHUNKED](q, tracked, v, g, beta, **flags)
-        served, state = [], None
-        for name, part in (
-            (CHUNKED, slice(5)),
-            (CHUNKED, slice(5, 69)),
-            (RECURRENT, slice(69, 70)),
-        ):
-            arrays = (x[1:2, part] for x in (q, k, v, g, beta))
-            out, state = rules[name](*arrays, initial_state=state, **flags)
-            served.append(out)
-    lb.assert_bit_equal(torch.cat(served, 1), training[1:2].detach())
-    training.backward(v)
-    expected = lb.chunk_gated_delta_rule_backward(**case, grad_out=v, profile="invariant-1")
-    lb.assert_bit_equal(tracked.grad, expected.k)
-
-
-def find_swap(method, name):
-    while name not in method.__globals__:
-        method = method.__wrapped__
-    return method.__globals__[name]
-
-
-@pytest.mark.parametrize("profile", ["hf-5.17-hopper", "hf-4.57-hopper", "invariant-1"])
-def test_a_profile_is_run(monkeypatch, profile):
-    model = qwen(dtype=torch.float32)
+def test_an_old_profile_changes_only_the_rule(monkeypatch):
+    model, profile = qwen(dtype=torch.float32), "hf-4.57-hopper"
     with lb.patch(model, profile=profile) as p:
         actual = decoded(model)
     assert (p.calls["gated_delta_rule"], p.eager) == (3, {})

@@ -17,7 +17,7 @@ from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE
 from . import binding
 from .gdn_chosen import INVARIANT, Arithmetic, ChosenSwap
 from .gdn_fla import FlaSwap
-from .gdn_swap import GdnSwap, Unswapped, is_rule, is_rule_or_kda
+from .gdn_swap import GdnSwap, Unswapped, is_rule
 from .layer import Layers, Policy
 from .rope_swap import RopeSwap, is_rope
 from .swap import Record, Swap, fla_within
@@ -110,7 +110,10 @@ def patch(
     if not isinstance(gpu_bits, bool):
         raise TypeError(f"gpu_bits: got {gpu_bits!r}, wanted True or False")
     if any(binding.is_bound(layer) for layer in model.modules()):
-        raise ValueError("model: got one that is patched already, wanted its patch undone first")
+        raise ValueError(
+            "model: got one that is patched already, or whose layer ops are being captured, "
+            "wanted its patch undone first"
+        )
     record = Record()
     chosen = Arithmetic(rule, profile, plan).checked()
     keeps_bits = chosen.is_the_models_own() or profile == FLA_PROFILE
@@ -132,13 +135,8 @@ def patch(
         policy = Policy(("cpu", "cuda") if profile == DEFAULT_PROFILE else ("cuda",))
 
     with ExitStack() as undo:
-        binder = binding.Binder(
-            lambda name: is_rule_or_kda(name) or is_rope(name),
-            make_swap,
-            Layers(policy, undo, departs=not keeps_bits),
-            record,
-            undo,
-        )
+        layers = Layers(policy, undo, departs=not keeps_bits)
+        binder = binding.Binder(layers, record, undo, make_swap)
         if not sum(binder.bind(layer) for layer in model.modules()):
             warnings.warn(
                 f"lastbit.patch changed nothing: it found no call of RoPE or of the gated delta "

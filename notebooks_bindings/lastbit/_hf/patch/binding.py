@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch.nn import Module
 
+from .gdn_swap import is_rule_or_kda
+from .rope_swap import is_rope
 from .swap import Record, Swap, title_of
 
 Globals: TypeAlias = dict[str, Any]
@@ -87,20 +89,18 @@ def _rebound(function: object, scope: Globals, code: CodeType | None = None) -> 
 class Binder:
     """Binds the layers of one model.
 
-    `wanted(name)` says whether a function is to be swapped. `make_swap(name, function, current)`
-    gets HF's own function, and what the layer would call in its place.
+    `make_swap(name, function, current)` is called for each function of RoPE or of the rule. It gets
+    HF's own function, and what the layer would call in its place. Without it they are not swapped.
     """
 
     def __init__(
         self,
-        wanted: Callable[[str], bool],
-        make_swap: Callable[[str, Function, Function], Swap],
         adder: Adder,
         record: Record,
         undo: ExitStack,
+        make_swap: Callable[[str, Function, Function], Swap] | None = None,
     ) -> None:
-        self.wanted, self.make_swap, self.record, self.undo = wanted, make_swap, record, undo
-        self.adder = adder
+        self.adder, self.record, self.undo, self.make_swap = adder, record, undo, make_swap
         self.rewritten: dict[tuple[type, CodeType], FunctionType | None] = {}
         self.scopes: dict[int, Globals] = {}
         self.swaps: dict[tuple[str, int, int], Swap] = {}
@@ -124,7 +124,11 @@ class Binder:
         self.undo.callback(_unbind, layer, self.subclasses[key], base)
         return True
 
+    def wanted(self, name: str) -> bool:
+        return self.make_swap is not None and (is_rule_or_kda(name) or is_rope(name))
+
     def _swap(self, name: str, function: Function, current: Function) -> Swap:
+        assert self.make_swap is not None
         key = (name, id(function), id(current))
         if key not in self.swaps:
             self.swaps[key] = self.make_swap(name, function, current)

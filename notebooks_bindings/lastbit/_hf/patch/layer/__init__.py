@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
@@ -31,10 +32,14 @@ from .step import Step, Stepping
 from .stretch import GdnOps, Stretch
 from .watching import Watching
 
-__all__ = ["Layers", "Policy"]
+__all__ = ["POLICIES", "Layers", "Policy"]
 
 Made = TypeVar("Made")
 SomeNorm = TypeVar("SomeNorm", bound=Norm)
+
+
+POLICIES: "WeakKeyDictionary[Module, Policy]" = WeakKeyDictionary()
+"""That of each layer which runs rewritten code just now."""
 
 
 class GdnLayer:
@@ -86,6 +91,8 @@ class Layers:
         except StaysEager as reason:
             self._leave(forward, str(reason), required=is_gdn)
             return Additions(None, {})
+        POLICIES[module] = self.policy
+        self.undo.callback(POLICIES.pop, module)
         # A model's layers share their globals, and not all of them need share their swaps.
         name = f"{OPS}_{id(ops)}"
         scope()[name] = ops
