@@ -113,7 +113,7 @@ def report(title: str, model: Any, tasks: list[Task], repeats: int) -> bool:
         eager_ms, ms = map(statistics.median, zip(*turns, strict=True))
         print(f"  {task.name:42}{share:>24}{eager_ms:9.1f} ms{ms:9.1f} ms{eager_ms / ms:9.2f}x")
     print("  " + str(patch).replace("\n", "\n  "), flush=True)
-    return sound and not patch.eager and not patch.replaced
+    return sound and not (patch.eager or patch.layer_eager or patch.replaced)
 
 
 def main() -> int:
@@ -135,7 +135,14 @@ def main() -> int:
     qwen = build(config, "sdpa")
     title = f"Qwen3.5-9B, {options.layers} layers"
     sound = report(title, qwen, inference(qwen, options.tokens, 64), options.repeats)
+    del qwen
     # The fused attention kernels' backward passes are not repeatable, with or without a patch.
+    config = transformers.Qwen3_5TextConfig(
+        num_hidden_layers=4, vocab_size=4096, rope_parameters=QWEN_ROPE
+    )
+    qwen = build(config, "eager")
+    title = "Qwen3.5-9B, 4 layers, a vocabulary of 4096"
+    sound &= report(title, qwen, training(qwen, 1, 2048), options.repeats)
     smol = build(transformers.LlamaConfig(**SMOLLM2), "eager")
     sound &= report("SmolLM2-135M", smol, training(smol, 4, 512), options.repeats)
     return 0 if sound else 1

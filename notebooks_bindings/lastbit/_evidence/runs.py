@@ -49,10 +49,11 @@ def _conv_start(given: Keywords) -> Arrays:
     """Only the state's last W - 1 inputs are read."""
     weight, state, bias = given["weight"], given.get("state"), given.get("bias")
     past = weight.shape[1] - 1
+    state = np.zeros((len(weight), past)) if state is None else state[0]
     return {
         "weight": weight,
         "bias": np.zeros(len(weight)) if bias is None else bias,
-        "state": np.zeros((len(weight), past)) if state is None else state[0, :, state.shape[2] - past :],
+        "state": state[:, state.shape[1] - past :],
     }
 
 

@@ -1,4 +1,4 @@
-"""Saves what an HF model's layers hand to RoPE, to the gated delta rule and to the ops around them."""
+"""Saves what an HF model's layers hand to RoPE, to the rule and to the ops around them."""
 
 import functools
 import inspect
@@ -262,7 +262,7 @@ def capture(
     with ExitStack() as undo:
         if layer_ops:
             _listen_to_layer_ops(model, recorder, undo)
-        sites = {}
+        sites: dict[tuple[int, str], _Site] = {}
         for layer, label in labels.items():
             undo.enter_context(recorder.watching(layer, label))
             sites |= {(id(x.namespace), x.name): x for x in _sites(layer, layer_ops)}

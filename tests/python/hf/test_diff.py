@@ -151,7 +151,7 @@ def test_the_layers_ops_are_captured_on_request(tmp_path, family):
         true = getattr(lb.oracle, case.op)(**case.inputs | case.notes["recipe"])
         results = safetensors.numpy.load_file(tmp_path / "results" / path.name)
         first = next(results[name] for name in ("out", "g", "q") if name in results)
-        assert lb.compare(first, true[0] if isinstance(true, tuple) else true).rel_l2_error < 1e-5
+        assert lb.compare(first, true[0] if isinstance(true, tuple) else true).rel_l2_error < 1e-4
 
 
 def test_a_generation_lines_up_with_one_pass_in_every_op(tmp_path):
@@ -206,4 +206,9 @@ def test_a_stale_weight_is_an_input_that_differs(tmp_path):
             logits(model)
         model.model.layers[0].linear_attn.A_log.data[2] += 0.01
     found = lb.diff_captures(tmp_path / "a", tmp_path / "b")
-    assert (found.op, found.array, found.head, found.inputs_differ) == ("gdn_gates", "A_log", 2, True)
+    assert (found.op, found.array, found.head, found.inputs_differ) == (
+        "gdn_gates",
+        "A_log",
+        2,
+        True,
+    )

@@ -40,8 +40,8 @@ def test_no_bit_changes_on_a_gpu(family, dtype):
         actual = [decoded(model, length, 3, batch) for length, batch in ((150, 2), (1, 1), (64, 1))]
     lb.assert_bit_equal(actual, expected)
     assert (p.calls["gated_delta_rule"], p.eager) == (12, {})
-    assert (p.layer_eager, p.layer_calls["gated_rms_norm"]) == ({}, 3)
-    assert p.layer_calls["gdn_decode_step"] == 9
+    assert (p.layer_eager, p.layer_calls["gated_rms_norm"]) == ({}, 6)
+    assert p.layer_calls["gdn_decode_step"] == 6
 
 
 def test_on_a_cpu_it_stays_eager_and_rope_is_served(model):

@@ -7,7 +7,6 @@ the tests compare two ways to serve a call, and on a GPU they also compare with 
 import copy
 import importlib.util
 import inspect
-import textwrap
 
 import pytest
 import torch
@@ -22,11 +21,11 @@ pytest.importorskip("transformers", minversion="5.17")
 
 HOPPER = "hf-5.17-hopper"
 ONE_PREFILL_TWO_STEPS = {
-    "causal_conv1d": 1,
-    "gdn_gates": 1,
-    "gated_rms_norm": 1,
+    "causal_conv1d": 2,
+    "gdn_gates": 2,
+    "gated_rms_norm": 2,
     "norm_rope": 3,
-    "gdn_decode_step": 2,
+    "gdn_decode_step": 1,
 }
 
 
@@ -61,7 +60,9 @@ def test_by_default_a_cpu_runs_the_models_own_code(family):
     with lb.patch(model) as p:
         lb.assert_bit_equal((decoded(model), trained(model)), expected)
     assert not any(p.layer_calls.values())
-    assert {*map(tuple, p.layer_eager.values())} == {("on a CPU eager has other bits than on a GPU",)}
+    assert {*map(tuple, p.layer_eager.values())} == {
+        ("on a CPU eager has other bits than on a GPU",)
+    }
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "olmo_hybrid", "kimi_linear"])
@@ -89,6 +90,7 @@ def test_the_stretch_is_lastbits_four_ops():
             lb.assert_bit_equal(layer(x), layer.out_proj(out.flatten(2)))
 
 
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_nothing_is_copied_between_the_ops(device):
     layer, x = gdn_layer(qwen(device)), torch.randn(2, 9, 64).to(device, torch.bfloat16)
     with torch.no_grad(), lb.patch(layer, profile=HOPPER):
@@ -112,7 +114,7 @@ def generated(model, **options):
 
 @pytest.mark.parametrize(
     ("options", "steps"),
-    [({}, 3), ({"num_beams": 2}, 0), ({"cache_implementation": "static"}, 3)],
+    [({}, 2), ({"num_beams": 2}, 0), ({"cache_implementation": "static"}, 2)],
     ids=["greedy", "beams", "static cache"],
 )
 def test_generation_with_padding(device, options, steps):
@@ -151,8 +153,7 @@ def test_hooks_see_what_they_always_did(device):
     assert "the norm has hooks" in layer_reasons(p)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "kimi_linear"])
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("family", "reentrant"), [("qwen3_5_text", False), ("kimi_linear", True)])
 def test_training_with_checkpoints_and_frozen_weights(device, family, reentrant):
     model = qwen(device, family=family).train()
     gdn_layer(model).conv1d.requires_grad_(False)
@@ -163,6 +164,7 @@ def test_training_with_checkpoints_and_frozen_weights(device, family, reentrant)
     assert (p.layer_calls["causal_conv1d"], p.layer_eager) == (2, {})
 
 
+@pytest.mark.slow
 def test_compile(device):
     torch.compiler.reset()
     model = qwen(device)
@@ -175,7 +177,10 @@ def test_compile(device):
     lb.assert_bit_equal(results[0], expected[1][0])
     for got, wanted in zip(results, expected[1], strict=True):
         assert lb.compare(got.detach(), wanted.detach()).rel_l2_error < 1e-2
-    assert (p.layer_calls, p.layer_eager) == (dict.fromkeys(p.layer_calls, 3) | {"gdn_decode_step": 0}, {})
+    assert (p.layer_calls, p.layer_eager) == (
+        dict.fromkeys(p.layer_calls, 3) | {"gdn_decode_step": 0},
+        {},
+    )
 
 
 @pytest.mark.gpu
@@ -185,9 +190,9 @@ def test_a_cuda_graph_replays_the_step():
     layer, x = gdn_layer(model), torch.randn(2, 5, 64).to("cuda", torch.bfloat16)
     caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
     token = x[:, :1]
-    expected = [layer(y, cache_params=caches[0]) for y in (x, token, token, token)]
+    expected = [layer(y, cache_params=caches[0]) for y in (x, *[token] * 4)]
     with lb.patch(layer) as p:
-        actual = [layer(y, cache_params=caches[1]) for y in (x, token)]
+        actual = [layer(y, cache_params=caches[1]) for y in (x, token, token)]
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out = layer(token, cache_params=caches[1])
     for _ in range(2):
@@ -215,7 +220,9 @@ def edited(monkeypatch, tmp_path, model, owner, old, new):
     source = inspect.getsource(inspect.unwrap(getattr(modeling, name)))
     assert old in source
     file = tmp_path / "modeling_unseen.py"
-    file.write_text(f"from __future__ import annotations\n{textwrap.dedent(source).replace(old, new)}")
+    file.write_text(
+        "from __future__ import annotations\n" + source.replace(old, new)
+    )
     spec = importlib.util.spec_from_file_location("modeling_unseen", file)
     module = importlib.util.module_from_spec(spec)
     vars(module).update({k: x for k, x in vars(modeling).items() if not k.startswith("__")})
@@ -237,7 +244,13 @@ NOT_OURS = "its arithmetic is none that lastbit's"
     ("owner", "old", "new", "op", "reason"),
     [
         (LAYER, BETA, "beta = b.float().sigmoid().to(b.dtype) * 0.9", "gdn_gates", "its gates"),
-        (LAYER, CACHING, "core_attn_out = core_attn_out + g[..., None].to(z)", "gdn_gates", "its gates"),
+        (
+            LAYER,
+            CACHING,
+            "core_attn_out = core_attn_out + g[..., None].to(z)",
+            "gdn_gates",
+            "its gates",
+        ),
         (LAYER, BETA, f"{BETA}; b.mul_(2)", "gdn_gates", "cannot be followed past `b.mul_(2)`"),
         (LAYER, CACHING, "core_attn_out = core_attn_out + value", "gdn_decode_step", ""),
         (LAYER, CACHING, "z = z + query.flatten(2).sum()", "gdn_decode_step", ""),

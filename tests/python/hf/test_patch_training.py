@@ -53,7 +53,9 @@ def test_ten_steps_end_with_the_weights_of_an_unpatched_model(family, dtype, bat
     lb.assert_bit_equal(weights, optimised(plain, batch))
     assert p.calls["gated_delta_rule"] == 20  # checkpointing runs each twice
     assert "gated_delta_rule" not in " ".join(p.eager)
-    assert [p.layer_calls[op] for op in ("causal_conv1d", "gdn_gates", "gated_rms_norm")] == [20] * 3
+    assert [p.layer_calls[op] for op in ("causal_conv1d", "gdn_gates", "gated_rms_norm")] == [
+        20
+    ] * 3
     assert (p.layer_calls["norm_rope"], p.layer_eager) == (0 if "olmo" in family else 20, {})
 
 

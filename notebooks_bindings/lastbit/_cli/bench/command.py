@@ -12,6 +12,7 @@ from pathlib import Path
 from lastbit._base import eager, files, machine
 from lastbit._base.tabular import as_text
 from lastbit._base.timing import AGREEMENT, duration
+from lastbit._hf.benchmark import PATCHED_LAYER
 from lastbit._ops.registry import MODES
 from lastbit._ops.spec import Benchmark
 
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def workloads() -> list[tuple[str, Benchmark]]:
     """Each with the name of its mode, the GPU's first."""
     rows = [(name, row) for name, mode in MODES.items() for row in mode.benchmarks]
+    rows.append(("prefill", PATCHED_LAYER))
     return sorted(rows, key=lambda row: row[1].device == "cpu")
 
 

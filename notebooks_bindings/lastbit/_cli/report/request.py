@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lastbit import cases
 from lastbit._cli import case_flag, check
-from lastbit._evidence.diff import RESULTS
+from lastbit._evidence.runs import RESULTS
 from lastbit._ops.tables.call import rope_frequencies
 from lastbit.checker import _check
 from lastbit.checker._kernel import ThisProcess

@@ -32,7 +32,10 @@ _RULES = {
     "torch_chunk_gated_delta_rule": "chunked",
     "torch_recurrent_gated_delta_rule": "recurrent",
 }
-_KDA_RULES = {"chunk_kimi_delta_attention": "chunked", "recurrent_kimi_delta_attention": "recurrent"}
+_KDA_RULES = {
+    "chunk_kimi_delta_attention": "chunked",
+    "recurrent_kimi_delta_attention": "recurrent",
+}
 PLAIN = Form()
 _KERNELS = {"chunked": "chunk_gated_delta_rule", "recurrent": "recurrent_gated_delta_rule"}
 # Batch, key heads and tokens, on both sides of the sizes at which eager changes its orders.

@@ -6,16 +6,17 @@ each op against the model's code before a kernel serves it.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
 
-from lastbit._base.eager import body_of
+from lastbit._base.foreign import Foreign, Function, Keywords
 
 from ..binding import Additions
 from ..rope_swap import is_rope
@@ -57,7 +58,7 @@ class GdnLayer:
 
 
 @functools.cache
-def _rewritten(forward: FunctionType, is_gdn: bool) -> tuple[CodeType, Any]:
+def _rewritten(forward: FunctionType, is_gdn: bool) -> tuple[CodeType, Foreign]:
     return source.rewritten(forward, rewrite.gdn_layer if is_gdn else rewrite.attention_layer)
 
 
@@ -68,11 +69,11 @@ class Layers:
     def __init__(self, policy: Policy, undo: ExitStack, departs: bool = False) -> None:
         """`departs` says that the rule's arithmetic is not the model's own."""
         self.policy, self.undo, self.departs = policy, undo, departs
-        self.made: dict[tuple[object, ...], Any] = {}
+        self.made: dict[tuple[object, ...], Foreign] = {}
         self.norms: dict[Module, Norm] = {}
 
     def additions(
-        self, module: Module, forward: FunctionType | None, scope: Callable[[], dict[str, Any]]
+        self, module: Module, forward: FunctionType | None, scope: Callable[[], Keywords]
     ) -> Additions:
         """For a module whose parent has been asked about. `scope` gives its forward's globals."""
         if module in self.norms:
@@ -99,20 +100,22 @@ class Layers:
         names = tuple(name if x == OPS else x for x in code.co_names)
         return Additions(code.replace(co_names=names), {})
 
-    def unreached(self, module: Module, method: Callable[..., Any], reason: str) -> bool:
+    def unreached(self, module: Module, method: Function, reason: str) -> bool:
         """Hears that a method of the module cannot be swapped. True if that is now on record."""
         if module in self.norms:
             self._leave(method, reason)
-        elif self.departs and any(map(rewrite.calls_rule, body_of(method).__code__.co_names)):
+        elif self.departs and any(
+            map(rewrite.calls_rule, inspect.unwrap(method).__code__.co_names)
+        ):
             raise NotImplementedError(f"lastbit.patch cannot serve {title_of(method)}: {reason}")
         return module in self.norms
 
-    def _leave(self, forward: Callable[..., Any], reason: str, required: bool = True) -> None:
+    def _leave(self, forward: Function, reason: str, required: bool = True) -> None:
         if required and self.policy.strict:
             raise NotImplementedError(f"lastbit.patch cannot serve {title_of(forward)}: {reason}")
         self.policy.record.note(title_of(forward), reason)
 
-    def _shared(self, make: Callable[..., Made], *arguments: Any, key: object = None) -> Made:
+    def _shared(self, make: Callable[..., Made], *arguments: Foreign, key: object = None) -> Made:
         """`make(*arguments)`, once for each key. The arguments are the key by default."""
         whole = (make, *arguments) if key is None else (make, key)
         if whole not in self.made:
@@ -130,7 +133,7 @@ class Layers:
         return swap
 
     def _attention_layer(
-        self, layer: Module, _: FunctionType, sites: AttentionSites, scope: dict[str, Any]
+        self, layer: Module, _: FunctionType, sites: AttentionSites, scope: Keywords
     ) -> Heads:
         q, k = (self._norm(HeadNorm, getattr(layer, x, None)) for x in sites[:2])
         if q is None or q is not k or sites.rope not in scope:
@@ -138,7 +141,7 @@ class Layers:
         return self._shared(Heads, q, scope[sites.rope], sites.transposed)
 
     def _gdn_layer(
-        self, layer: Module, forward: FunctionType, sites: GdnSites, scope: dict[str, Any]
+        self, layer: Module, forward: FunctionType, sites: GdnSites, scope: Keywords
     ) -> GdnLayer:
         if scope.get("F", torch.nn.functional) is not torch.nn.functional:
             raise StaysEager("its F is not torch.nn.functional")
@@ -153,7 +156,9 @@ class Layers:
             update = self._shared(ConvUpdate, scope[rewrite.CONV_UPDATE], policy)
         gates = self._gates(layer, forward, sites)
         if (norm := self._norm(GatedNorm, getattr(layer, sites.norm, None))) is None:
-            self._leave(forward, "the rule's output does not go straight to a gated RMS norm")
+            self._leave(
+                forward, "its gated norm is not one of HF's, or is not called in a known way"
+            )
         step = self._shared(Step, forward, policy) if sites.one_step and norm else None
         ops = GdnOps(conv, update, gates, norm)
         key = (forward, conv, update, *gates.values(), norm)
@@ -166,7 +171,9 @@ class Layers:
         elif isinstance(module := getattr(layer, sites.forget_gate, None), Module):
             try:
                 gate = self._shared(ForgetGate, module, key=Prototype(module).key)
-                return {x: self._shared(ChannelGates, forward, self.policy, x, gate) for x in scales}
+                return {
+                    x: self._shared(ChannelGates, forward, self.policy, x, gate) for x in scales
+                }
             except StaysEager as reason:
                 self._leave(forward, f"its {sites.forget_gate} is not known, as {reason}")
         return {x: self._shared(Gates, forward, self.policy, x) for x in scales}

@@ -1,14 +1,14 @@
 """Stands in for HF's two functions of the convolution."""
 
 import dis
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from lastbit import _core
+from lastbit._base.foreign import Foreign, Function, Keywords
 from lastbit._ops.conv.call import ConvInputs
 
 from ..sketch import Order
@@ -25,14 +25,14 @@ class _Convolution(OpSwap):
     names: tuple[str, ...]
     """Of the function's first parameters, which are its tensors."""
 
-    def __init__(self, function: Callable[..., Any], policy: Policy) -> None:
+    def __init__(self, function: Function, policy: Policy) -> None:
         super().__init__(function, policy)
         self.package = package_within(function)
         rest = [x for x in self.__signature__.parameters.values() if x.kind is x.VAR_KEYWORD]
         read = {str(x.argval) for x in dis.get_instructions(self.body)}
         self.ignores_the_rest = not any(x.name in names for x in rest for names in read)
 
-    def strangeness(self, given: dict[str, Any]) -> str:
+    def strangeness(self, given: Keywords) -> str:
         """Why a call is not one of lastbit's convolution; empty if it may be."""
         known = (*self.names, "activation")
         if self.parameters[: len(known)] != known:
@@ -45,7 +45,7 @@ class _Convolution(OpSwap):
                 return f"it has {name}"
         return ""
 
-    def tensors_in(self, args: Sequence[Any], keywords: dict[str, Any]) -> Tensors | None:
+    def tensors_in(self, args: Sequence[Foreign], keywords: Keywords) -> Tensors | None:
         """Those of a call, or None if it has to stay with the model's function."""
         given = self.named(args, keywords)
         tensors = [given.get(name) for name in self.names]
@@ -61,7 +61,7 @@ class _Convolution(OpSwap):
 class Conv(_Convolution):
     names = ("hidden_states", "weight", "bias")
 
-    def __init__(self, function: Callable[..., Any], policy: Policy, any_layout: bool) -> None:
+    def __init__(self, function: Function, policy: Policy, any_layout: bool) -> None:
         super().__init__(function, policy)
         self.any_layout = any_layout
 
@@ -81,7 +81,7 @@ class Conv(_Convolution):
         sums = _in_torch(x.to(weight.dtype), weight, bias, weight.shape[1] - 1)
         return [functional.silu(sums[:, :, : x.shape[2]]).to(x.dtype)]
 
-    def kernel(self, options: None, *tensors: Tensor) -> tuple[Any, ...]:
+    def kernel(self, options: None, *tensors: Tensor) -> tuple[Foreign, ...]:
         x, weight, bias = tensors
         return _core.causal_conv1d(ConvInputs(x, weight, bias, None, "silu"))
 
@@ -121,7 +121,7 @@ class ConvUpdate(_Convolution):
         out = functional.silu(_in_torch(window, weight, bias, 0)[:, :, -x.shape[2] :])
         return out.to(x.dtype), window[:, :, x.shape[2] :].to(state.dtype)
 
-    def kernel(self, options: None, *tensors: Tensor) -> tuple[Any, ...]:
+    def kernel(self, options: None, *tensors: Tensor) -> tuple[Foreign, ...]:
         x, state, weight, bias = tensors
         state = state.clone()
         out, gap = _core.causal_conv1d(ConvInputs(x, weight, bias, state, "silu"))

@@ -1,13 +1,13 @@
 """Stands in for the code that makes g and beta."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from lastbit import _core
+from lastbit._base.foreign import Foreign, Function
 from lastbit._ops.gates.call import GateInputs, GateOptions, in_torch
 
 from ..swap import StaysEager, title_of
@@ -21,7 +21,7 @@ class Gates(OpSwap):
 
     op = "gdn_gates"
 
-    def __init__(self, forward: Callable[..., Any], policy: Policy, beta_scale: float) -> None:
+    def __init__(self, forward: Function, policy: Policy, beta_scale: float) -> None:
         super().__init__(forward, policy)
         self.title, self.beta_scale = f"the gates in {title_of(forward)}", beta_scale
 
@@ -47,7 +47,7 @@ class Gates(OpSwap):
     def formula(self, options: GateOptions, *tensors: Tensor) -> Tensors:
         return in_torch(self.inputs(*tensors), options)
 
-    def kernel(self, options: GateOptions, *tensors: Tensor) -> tuple[Any, ...]:
+    def kernel(self, options: GateOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
         return _core.gdn_gates(self.inputs(*tensors), options)
 
 
@@ -59,7 +59,9 @@ class ForgetGate:
         self.prototype, self.children = Prototype(module), tuple(module._modules)
         if module._parameters.keys() != {"A_log", "dt_bias"} or not self.children:
             raise StaysEager("it has other parameters than A_log, dt_bias and its projections'")
-        a_log, dt_bias = (torch.zeros(x.shape, device="cpu") for x in (module.A_log, module.dt_bias))
+        a_log, dt_bias = (
+            torch.zeros(x.shape, device="cpu") for x in (module.A_log, module.dt_bias)
+        )
         try:
             self.decay(dt_bias.reshape(1, 1, -1), a_log, dt_bias)
         except Exception as error:  # of the model's code, which may raise anything
@@ -91,7 +93,7 @@ class ChannelGates(Gates):
     """For a layer that takes g from a `ForgetGate`."""
 
     def __init__(
-        self, forward: Callable[..., Any], policy: Policy, beta_scale: float, module: ForgetGate
+        self, forward: Function, policy: Policy, beta_scale: float, module: ForgetGate
     ) -> None:
         super().__init__(forward, policy, beta_scale)
         self.module = module

@@ -1,13 +1,14 @@
 """An attention layer's norms of q and k, fused with its RoPE."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 
 from lastbit import _core
 from lastbit._base.eager import body_of
+from lastbit._base.foreign import Foreign, Function
 from lastbit._ops.norm.operators import NormRopeInputs, NormRopeOptions, norm_rope_in_torch
 from lastbit._torch.state import tracked
 
@@ -31,7 +32,7 @@ class Heads(OpSwap):
 
     op = "norm_rope"
 
-    def __init__(self, norm: HeadNorm, rope: Callable[..., Any], transposed: bool) -> None:
+    def __init__(self, norm: HeadNorm, rope: Function, transposed: bool) -> None:
         """Both norms have one swap. `rope` is what the layer calls, which a patch has swapped."""
         self.rope_swap = rope if isinstance(rope, RopeSwap) else None
         super().__init__(rope.body if isinstance(rope, RopeSwap) else body_of(rope), norm.policy)
@@ -45,7 +46,7 @@ class Heads(OpSwap):
         return self._by_heads(module(x))
 
     def rope(
-        self, function: Callable[..., Any], q: Any, k: Any, cos: Tensor, sin: Tensor
+        self, function: Function, q: Foreign, k: Foreign, cos: Tensor, sin: Tensor
     ) -> Sequence[Tensor]:
         if not (isinstance(q, _Unnormed) and isinstance(k, _Unnormed)):
             note(self.token, "a norm has hooks or was changed, so the two are not fused")
@@ -66,7 +67,7 @@ class Heads(OpSwap):
         return x.transpose(1, 2) if self.transposed else x
 
     def _rotated(
-        self, function: Callable[..., Any], q: Any, k: Any, cos: Tensor, sin: Tensor
+        self, function: Function, q: Foreign, k: Foreign, cos: Tensor, sin: Tensor
     ) -> Sequence[Tensor]:
         """By one op after the other, which has the same bits."""
         q, k = [
@@ -88,7 +89,7 @@ class Heads(OpSwap):
         super().count()
         self.rope_swap.record.count(self.rope_swap.op)
 
-    def _in_torch(self, rope: Callable[..., Any], tensors: Tensors) -> Tensors:
+    def _in_torch(self, rope: Function, tensors: Tensors) -> Tensors:
         q, k, q_weight, k_weight, cos, sin = tensors
         normed = [self.head_norm.eager(*x)[0] for x in ((q, q_weight), (k, k_weight))]
         results: Tensors = rope(*map(self._by_heads, normed), cos, sin)
@@ -114,5 +115,5 @@ class Heads(OpSwap):
     def formula(self, options: NormRopeOptions, *tensors: Tensor) -> Tensors:
         return norm_rope_in_torch(self._inputs(*tensors), options)
 
-    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> tuple[Any, ...]:
+    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
         return _core.norm_rope(self._inputs(*tensors), options)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
+
+from lastbit._base.foreign import Foreign
 
 from .source import codes_in
 
@@ -45,14 +46,11 @@ class Prototype:
         return [x for _, x in self.settings if isinstance(x, float)]
 
     def describes(self, module: Module) -> bool:
-        for name, x in self.settings:
-            if getattr(module, name, None) != x:
-                return False
-        return True
+        return all(getattr(module, name, None) == x for name, x in self.settings)
 
     def run(
         self, members: Mapping[str, Tensor | Callable[[Tensor], Tensor]], *arguments: Tensor
-    ) -> Any:
+    ) -> Foreign:
         """`forward`, with these parameters and children."""
         stand_in = object.__new__(self.kind)
         vars(stand_in).update(self.attributes, _parameters={}, _buffers={}, _modules={}, **members)

@@ -1,13 +1,13 @@
 """Stands in for the modules of the gated norm and of the attention layers' q and k norms."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 from torch.nn import Module
 
 from lastbit import _core
+from lastbit._base.foreign import Foreign, Function
 from lastbit._ops.norm.operators import (
     GatedNormInputs,
     GatedNormOptions,
@@ -21,10 +21,10 @@ from .modules import Prototype, is_watched
 from .op_swap import OpSwap, Policy, Tensors
 
 
-
 def is_norm(module: object) -> bool:
     """Whether its one tensor is a vector called weight. Its arithmetic is proven later."""
-    if not isinstance(module, Module) or type(module).__module__.partition(".")[0] == "torch":
+    package = type(module).__module__.partition(".")[0]
+    if not isinstance(module, Module) or package in ("torch", "fla"):  # these run fused kernels
         return False
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     return tensors.keys() == {"weight"} and module.weight.ndim == 1
@@ -41,8 +41,8 @@ class Norm(OpSwap):
         self.members = {"forward": self._forward()}
         """What the module's class gets."""
 
-    def _forward(self) -> Callable[..., Any]:
-        def forward(module: Module, *args: Tensor, **keywords: Tensor) -> Any:
+    def _forward(self) -> Function:
+        def forward(module: Module, *args: Tensor, **keywords: Tensor) -> Foreign:
             tensors = (*args, module.weight)
             if keywords or len(args) != self.arguments:
                 reason = "its arguments are not those of a known form"
@@ -73,13 +73,14 @@ class GatedNorm(Norm):
     op, arguments = "gated_rms_norm", 2
 
     def choices(self) -> Iterable[GatedNormOptions]:
-        lists = (self.prototype.numbers(), *map(_core.choices.get, ("activation", "norm_rounding")))
+        activations, roundings = _core.choices["activation"], _core.choices["norm_rounding"]
+        lists = (self.prototype.numbers(), activations, roundings)
         return [GatedNormOptions(*x, self.policy.profile) for x in itertools.product(*lists)]
 
     def formula(self, options: GatedNormOptions, *tensors: Tensor) -> Tensors:
         return [gated_in_torch(GatedNormInputs(*tensors), options)]
 
-    def kernel(self, options: GatedNormOptions, *tensors: Tensor) -> tuple[Any, ...]:
+    def kernel(self, options: GatedNormOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
         return _core.gated_rms_norm(GatedNormInputs(*tensors), options)
 
 
@@ -100,6 +101,6 @@ class HeadNorm(Norm):
     def formula(self, options: NormRopeOptions, *tensors: Tensor) -> Tensors:
         return norm_rope_in_torch(self._inputs(*tensors), options)[:1]
 
-    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> tuple[Any, ...]:
+    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
         out, _, gap = _core.norm_rope(self._inputs(*tensors), options)
         return out, gap

@@ -9,12 +9,13 @@ The backward pass runs the model's own code again, so the gradients are eager's 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from lastbit._base.arrays import Tensor
 from lastbit._base.compare import compare
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._torch import autograd, library
 from lastbit._torch.operator import Derivative, Operator
@@ -33,8 +34,9 @@ from ..swap import (
     tensor_obstacle,
 )
 
-Tensors: TypeAlias = Sequence[Tensor | None]
-Listener: TypeAlias = Callable[[str, dict[str, Any], dict[str, Any], dict[str, Tensor]], None]
+Tensors: TypeAlias = Sequence[Tensor]
+"""An op's tensors, with None for one that it lacks, such as a bias."""
+Listener: TypeAlias = Callable[[str, Keywords, Keywords, dict[str, Tensor]], None]
 """Takes an op's name, its inputs, its options and its results."""
 
 LAYER_OPS = ("causal_conv1d", "gdn_gates", "gated_rms_norm", "norm_rope", "gdn_decode_step")
@@ -58,7 +60,7 @@ class Policy:
 
 
 class Proof(NamedTuple):
-    options: Any
+    options: Foreign
     orders: tuple[Order, ...]
     """How eager's results lie in memory."""
 
@@ -121,15 +123,15 @@ class OpSwap(Swap):
         """As `seeded_like` takes them."""
         raise NotImplementedError
 
-    def choices(self) -> Iterable[Any]:
+    def choices(self) -> Iterable[Foreign]:
         """The options that the op may have."""
         return [None]
 
-    def formula(self, options: Any, *tensors: Tensor) -> Tensors:
+    def formula(self, options: Foreign, *tensors: Tensor) -> Tensors:
         """The kernel's arithmetic, in torch's operators."""
         raise NotImplementedError
 
-    def kernel(self, options: Any, *tensors: Tensor) -> tuple[Any, ...]:
+    def kernel(self, options: Foreign, *tensors: Tensor) -> tuple[Foreign, ...]:
         """The results, and then why the call is outside the envelope, if it is."""
         raise NotImplementedError
 
@@ -201,7 +203,7 @@ class OpSwap(Swap):
     def count(self) -> None:
         self.record.count(self.op)
 
-    def _launch(self, options: Any, tensors: Tensors) -> Tensors:
+    def _launch(self, options: Foreign, tensors: Tensors) -> Tensors:
         try:
             *results, gap = self.launch(self.kernel, options, *tensors, count=False)
         except (TypeError, ValueError) as error:
@@ -220,7 +222,7 @@ class OpSwap(Swap):
             self.by_shape[key] = found
         return found
 
-    def options(self, tensors: Tensors) -> Any:
+    def options(self, tensors: Tensors) -> Foreign:
         """Those that make lastbit's op the model's, whether or not it may be served."""
         return self._tested(tensors, with_kernel=False).options
 
@@ -234,11 +236,11 @@ class OpSwap(Swap):
         def self_test() -> Proof:
             calls = seeded_like(tensors, axes, True)[:1] + seeded_like(tensors, axes, False)
             proof, expected = self._identify(calls)
-            for call, wanted in zip(calls, expected, strict=True) if with_kernel else ():
-                actual = self._launch(proof.options, call)
-                if device.type == "cuda" and not self.policy.strict:
-                    if not same_bits(actual, wanted):
-                        raise StaysEager("the kernel's bits differ from eager's in the self-test")
+            if with_kernel:
+                actual = [self._launch(proof.options, call) for call in calls]
+                keeps_bits = device.type == "cuda" and not self.policy.strict
+                if keeps_bits and not all(map(same_bits, actual, expected)):
+                    raise StaysEager("the kernel's bits differ from eager's in the self-test")
             return proof
 
         return self.tested((with_kernel, *kind), self_test, device, None)
@@ -270,7 +272,7 @@ class OpSwap(Swap):
         return [next(found) if x is not None and x.requires_grad else None for x in leaves]
 
 
-def _no_autocast(x: Tensor) -> Any:
+def _no_autocast(x: Tensor) -> Foreign:
     return torch.autocast(x.device.type, enabled=False)
 
 
@@ -324,7 +326,7 @@ def _run_back(slots: _Slots, upstream: _Upstream, used: int, token: str) -> _Six
         ys, back = torch.func.vjp(results, {i: x for i, x in enumerate(slots) if x is not None})
         pairs = zip(ys, upstream, strict=False)
         (found,) = back([torch.zeros_like(y) if grad is None else grad for y, grad in pairs])
-    return tuple(found[i].contiguous() if i in found else None for i in range(len(slots)))
+    return _Slots(**{_Slots._fields[i]: grad.contiguous() for i, grad in found.items()})[:]
 
 
 def _shapes_back(slots: _Slots, *_: object) -> Tensors:

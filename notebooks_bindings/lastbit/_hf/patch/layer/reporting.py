@@ -1,16 +1,14 @@
 """Tells a capture what one of the layer's ops was given, and what it returned."""
 
-from typing import Any
-
 from torch import Tensor
+
+from lastbit._base.foreign import Keywords
 
 from ..swap import StaysEager
 from .op_swap import OpSwap, Tensors
 
 
-def report(
-    swap: OpSwap, tensors: Tensors, inputs: dict[str, Any], results: dict[str, Tensor]
-) -> None:
+def report(swap: OpSwap, tensors: Tensors, inputs: Keywords, results: dict[str, Tensor]) -> None:
     """`tensors` are the call's, as the swap takes them. `inputs` are the keywords of lastbit's
     function. An op that is none of lastbit's is left out, since no oracle would fit it."""
     try:

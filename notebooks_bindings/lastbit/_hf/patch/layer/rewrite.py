@@ -67,6 +67,10 @@ def _keyword(call: ast.Call, name: str) -> ast.expr | None:
     return next((x.value for x in call.keywords if x.arg == name), None)
 
 
+def _variables(node: ast.AST) -> set[str]:
+    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
+
+
 def _view_of(tree: Tree, node: ast.AST) -> ast.AST | None:
     """The expression around `node`, if it only views it or takes it apart."""
     parent = tree.parents[node]
@@ -178,17 +182,15 @@ class _GdnLayer:
         """Whether the norm always follows the update, and nothing between looks at the states."""
         assert isinstance(store.func, ast.Attribute)
         allowed = [*update.args[1:2], *self._in_slot("initial_state"), store.func.value]
-        watched = {x.id for y in allowed if y for x in ast.walk(y) if isinstance(x, ast.Name)}
+        watched = {name for x in allowed if x for name in _variables(x)}
         for statement in self.tree.after(self.tree.parents[update]):
             nodes = list(ast.walk(statement))
             if self.norm in nodes:
                 return isinstance(statement, ast.Assign)
             for node in nodes:
-                if isinstance(node, ast.Return):
+                is_other_call = isinstance(node, ast.Call) and node not in (*self.rules, store)
+                if isinstance(node, ast.Return) or (is_other_call and watched & _variables(node)):
                     return False
-                if isinstance(node, ast.Call) and node not in (*self.rules, store):
-                    if watched & {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}:
-                        return False
         return False
 
     def rewrite(self) -> GdnSites:
@@ -219,9 +221,8 @@ class _GdnLayer:
         if sites.one_step and store:
             reroute(store, f"{_STRETCH}.store", store.func)
             for view in dict.fromkeys(self.views):
-                if isinstance(view, ast.Call) and isinstance(method := view.func, ast.Attribute):
-                    if method.attr == "reshape":
-                        reroute(view, f"{_STRETCH}.reshape", method.value)
+                if isinstance(view, ast.Call) and (holes := match(view.func, "x_.reshape")):
+                    reroute(view, f"{_STRETCH}.reshape", holes["x"])
         start = ast.parse(f"{_STRETCH} = {OPS}.begin()").body[0]
         for part in ast.walk(start):
             ast.copy_location(part, self.tree.definition)
@@ -264,7 +265,11 @@ def attention_layer(tree: Tree) -> AttentionSites | None:
                 norm = holes["x"] if holes else statement.value
                 if isinstance(norm, ast.Call) and _child_called(norm, 1):
                     found.append((statement, norm, holes is not None))
-    if len(found) != 2 or found[0][2] != found[1][2] or targets_of(found[0][0]) == targets_of(found[1][0]):
+    if (
+        len(found) != 2
+        or found[0][2] != found[1][2]
+        
+    ):
         return None
     q_norm, k_norm = (_child_called(norm, 1) for _, norm, _ in found)
     sites = AttentionSites(q_norm, k_norm, found[0][2], last_name(rope.func))

@@ -42,7 +42,7 @@ def rewritten(function: FunctionType, edit: Callable[["Tree"], Found]) -> tuple[
         node
         for node in ast.walk(module)
         if isinstance(node, ast.FunctionDef)
-        and min(x.lineno for x in (node, *node.decorator_list)) == code.co_firstlineno
+        and (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno
     )
     found = edit(Tree(definition))
     new = _compiled(ast.fix_missing_locations(module), code)

@@ -6,7 +6,7 @@ the kernel needs it, the ops run one by one after all, and fill those tensors.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lastbit import _core
+from lastbit._base.foreign import Foreign, Function, Keywords
+from lastbit._ops.gates.call import GateInputs
 from lastbit._ops.gdn.records import GdnInputs, GdnOptions
 from lastbit._ops.norm.operators import GatedNormInputs
 from lastbit._ops.step.call import RuleOptions, StepInputs
@@ -26,7 +28,7 @@ from ..swap import StaysEager, Swap, note, title_of
 from .conv import ConvUpdate
 from .gates import Gates
 from .op_swap import Policy, Tensors, layout_key, same_bits, seeded_like
-from .stretch import Beta, Decay, GdnOps, Stretch, grouped
+from .stretch import Beta, Decay, GdnOps, Repeated, Stretch, grouped
 
 _RULE = RuleOptions(None, "kv", "float32", -1)
 _BATCHED = ("B",) * 6 + ("",) * 6
@@ -35,41 +37,42 @@ _BATCHED = ("B",) * 6 + ("",) * 6
 
 class _RuleCall(NamedTuple):
     swap: GdnSwap
-    heads: tuple[Any, Any, Tensor]
+    heads: tuple[Foreign, Foreign, Tensor]
     """q, k and v, as the layer passed them."""
-    keywords: dict[str, Any]
+    keywords: Keywords
     out: Tensor
 
 
 class _CopyWatch(TorchFunctionMode):  # type: ignore[misc]
-    """Finds the tensors that `source` is copied into."""
+    """Tells whether `target.copy_(source)` is called."""
 
-    def __init__(self, source: Tensor, targets: WeakTensorKeyDictionary) -> None:
+    def __init__(self, target: object, source: Tensor) -> None:
         super().__init__()
-        self.source, self.targets = source, targets
+        self.target, self.source, self.seen = target, source, False
 
     def __torch_function__(
-        self, function: Any, _: object, args: Sequence[Any] = (), keywords: Any = None
-    ) -> Any:
-        if function is Tensor.copy_ and len(args) > 1 and args[1] is self.source:
-            self.targets[args[0]] = True
+        self, function: Function, _: object, args: Sequence[object] = (), keywords: Foreign = None
+    ) -> Foreign:
+        if function is Tensor.copy_ and len(args) > 1:
+            self.seen |= args[0] is self.target and args[1] is self.source
         return function(*args, **keywords or {})
 
 
 class Step(Swap):
     op = "gdn_decode_step"
 
-    def __init__(self, forward: Callable[..., Any], policy: Policy) -> None:
+    def __init__(self, forward: Function, policy: Policy) -> None:
         super().__init__(forward, forward, policy.record)
         self.title, self.policy = f"the decode step in {title_of(forward)}", policy
         self.overwritten = WeakTensorKeyDictionary()
-        """The states that their cache was seen to overwrite. Only these may be updated in place."""
-        self.by_shape: dict[tuple[object, ...], tuple[Any, Any]] = {}
+        """The states that their cache was seen to overwrite with the next. Only these are updated
+        in place, so the first step of a generation takes four launches."""
+        self.by_shape: dict[tuple[object, ...], tuple[Foreign, Foreign]] = {}
 
-    def kernel(self, inputs: StepInputs, options: tuple[Any, Any]) -> Tensor:
+    def kernel(self, inputs: StepInputs, options: tuple[Foreign, Foreign]) -> Tensor:
         return _core.gdn_decode_step(inputs, *options, _RULE)[0]
 
-    def test(self, like: StepInputs, options: tuple[Any, Any], update: ConvUpdate) -> None:
+    def test(self, like: StepInputs, options: tuple[Foreign, Foreign], update: ConvUpdate) -> None:
         """Holds the kernel to the four kernels that it stands for."""
         gate_options, norm_options = options
 
@@ -83,7 +86,7 @@ class Step(Swap):
                 keys = (x.x.shape[1] - values) // 2
                 q, k, v = mixed[:, None, :, 0].split([keys, keys, values], 2)
                 q, k = (y.unflatten(2, (-1, x.state.shape[2])) for y in (q, k))
-                g, beta, _ = _core.gdn_gates(x, gate_options)
+                g, beta, _ = _core.gdn_gates(GateInputs(x.a, x.b, x.A_log, x.dt_bias), gate_options)
                 rule = GdnInputs(q, k, v.view_as(x.z[:, None]), g[:, None], beta[:, None], x.state)
                 flags = GdnOptions(True, None, profile=norm_options.profile)
                 out, state, _ = _core.recurrent_gated_delta_rule(rule, flags, True, False)
@@ -96,16 +99,26 @@ class Step(Swap):
                 if not same_bits((actual, x.conv_state, x.state), expected):
                     raise StaysEager("its bits differ from the four ops' in the self-test")
 
-        kind = [x if x is None else (x.shape[1:], x.stride()[1:], x.dtype, x.device) for x in like]
-        self.tested((*options, *kind), self_test, like.x.device, None)
+        given: Tensors = like
+        kind = [x if x is None else (x.shape[1:], x.dtype, x.device) for x in given]
+        self.tested((*options, *kind), self_test, given[0].device, None)
 
 
-def _is_part(x: Tensor, whole: Tensor, start: int) -> bool:
-    """Whether x [B, 1, H, D] views the channels of `whole` [B, C, 1] from `start` on."""
-    if x.ndim != 4 or x.shape[:2] != (len(whole), 1) or not x[0].is_contiguous():
+def _are_parts(q: object, k: object, v: Tensor, whole: Tensor) -> bool:
+    """Whether q, k and v, each [B, 1, H, D], view the channels of `whole` [B, C, 1] in turn."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and q.shape == k.shape):
         return False
-    rows_agree = len(x) == 1 or x.stride(0) == whole.stride(0)
-    return bool(rows_agree and x.data_ptr() == whole.data_ptr() + start * x.element_size())
+    (batch, channels, _), start = whole.shape, 0
+    for x in (q, k, v):
+        if x.ndim != 4 or x.data_ptr() != whole.data_ptr() + start * whole.element_size():
+            return False
+        heads, size = x.shape[2:]
+        wanted = zip((batch, 1, heads, size), (channels, 0, size, 1), strict=True)
+        for axis, (length, stride) in enumerate(wanted):
+            if x.shape[axis] != length or (length > 1 and x.stride(axis) != stride):
+                return False
+        start += heads * size
+    return bool(start == channels)
 
 
 class Stepping(Stretch):
@@ -117,6 +130,7 @@ class Stepping(Stretch):
         self.conv: Tensors = ()
         """The tensors of the update that is waiting."""
         self.mixed: Tensor | None = None
+        self.state: Tensor | None = None
         self.call: _RuleCall | None = None
         self.stores: list[Callable[[], object]] = []
 
@@ -128,7 +142,7 @@ class Stepping(Stretch):
         self.conv, self.mixed = tensors, x.new_empty(x.shape)
         return self.mixed
 
-    def reshape(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    def reshape(self, x: Tensor, *args: Foreign, **keywords: Foreign) -> Tensor:
         if self.conv and not keywords:
             try:
                 return x.view(*args)
@@ -138,40 +152,37 @@ class Stepping(Stretch):
         return x.reshape(*args, **keywords)
 
     def rule(
-        self, function: Callable[..., Any], q: Any, k: Any, v: Tensor, /, **keywords: Any
-    ) -> Any:
+        self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
+    ) -> Foreign:
+        self.state = keywords.get("initial_state")
         if self.conv and self.call is None and isinstance(function, GdnSwap):
-            if self._can_wait(function, q, k, v, keywords):
-                self.call = _RuleCall(function, (q, k, v), keywords, v.new_empty(v.shape))
-                return self.call.out, keywords["initial_state"]
+            call = _RuleCall(function, (q, k, v), keywords, v.new_empty(v.shape))
+            if self._can_wait(call):
+                self.call = call
+                return call.out, self.state
         self._catch_up()
         return super().rule(function, q, k, v, **keywords)
 
-    def _can_wait(self, swap: GdnSwap, q: Any, k: Any, v: Tensor, keywords: dict[str, Any]) -> bool:
+    def _can_wait(self, call: _RuleCall) -> bool:
+        (q, k, v), keywords = call.heads, call.keywords
         if not (isinstance(keywords["g"], Decay) and isinstance(keywords["beta"], Beta)):
             return False
-        if not swap.has_step(self.step.policy.profile, keywords):
+        if not call.swap.has_step(self.step.policy.profile, keywords):
             return False
-        if keywords["initial_state"] not in self.step.overwritten:
+        if self.state not in self.step.overwritten:
             return False
-        if isinstance(q, Tensor) != isinstance(k, Tensor):
-            return False
-        if not isinstance(q, Tensor):
-            if q.times != k.times or not isinstance(q.times, int):
-                return False
+        if isinstance(q, Repeated) and isinstance(k, Repeated) and q.times == k.times:
             q, k = q.x, k.x
-        assert self.mixed is not None
-        keys = q[0].numel()
-        parts = zip((q, k, v), (0, keys, 2 * keys), strict=True)
-        whole = q.shape == k.shape and 2 * keys + v[0].numel() == self.mixed.shape[1]
-        return whole and all(_is_part(x, self.mixed, start) for x, start in parts)
+        return _are_parts(q, k, v, self.mixed)
 
-    def store(self, method: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+    def store(self, method: Function, *args: Foreign, **keywords: Foreign) -> None:
         if self.call is not None:
             self.stores.append(lambda: method(*args, **keywords))
             return
-        with _CopyWatch(args[0], self.step.overwritten):
+        with _CopyWatch(self.state, args[0]) as watch:
             method(*args, **keywords)
+        if watch.seen:
+            self.step.overwritten[self.state] = True
 
     def norm(self, module: Module, x: Tensor, gate: Tensor) -> Tensor:
         if self.call is not None:

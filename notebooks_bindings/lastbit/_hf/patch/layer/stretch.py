@@ -4,12 +4,13 @@ The gates and the copies of the key heads are not computed where the layer's cod
 Records of them reach `Stretch.rule`, which makes both gates in one launch and copies no heads.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
+
+from lastbit._base.foreign import Foreign, Function
 
 from ..gdn_operators import Form
 from ..gdn_swap import GdnSwap
@@ -53,9 +54,8 @@ def _heads(x: Tensor | Repeated) -> Tensor:
 
 def grouped(q: Tensor | Repeated, k: Tensor | Repeated) -> tuple[Tensor, Tensor, int]:
     """q and k, and how many copies of each head the layer wants."""
-    if isinstance(q, Repeated) and isinstance(k, Repeated):
-        if isinstance(q.times, int) and q.times == k.times:
-            return q.x, k.x, q.times
+    if isinstance(q, Repeated) and isinstance(k, Repeated) and q.times == k.times:
+        return q.x, k.x, q.times
     return _heads(q), _heads(k), 1
 
 
@@ -65,7 +65,7 @@ class Stretch:
     def __init__(self, ops: GdnOps) -> None:
         self.ops, self.relaid = ops, False
 
-    def causal_conv1d_fn(self, *args: Any, **keywords: Any) -> Tensor:
+    def causal_conv1d_fn(self, *args: Foreign, **keywords: Foreign) -> Tensor:
         conv = self.ops.conv
         assert conv is not None
         if (tensors := conv.tensors_in(args, keywords)) is None:
@@ -73,7 +73,7 @@ class Stretch:
         self.relaid = conv.relays(tensors[0])
         return conv.serve(*tensors)[0]
 
-    def causal_conv1d_update(self, *args: Any, **keywords: Any) -> Tensor:
+    def causal_conv1d_update(self, *args: Foreign, **keywords: Foreign) -> Tensor:
         update = self.ops.update
         assert update is not None
         if (tensors := update.tensors_in(args, keywords)) is None:
@@ -83,11 +83,11 @@ class Stretch:
     def updated(self, update: ConvUpdate, tensors: Tensors) -> Tensor:
         return update.update(tensors)
 
-    def reshape(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    def reshape(self, x: Tensor, *args: Foreign, **keywords: Foreign) -> Tensor:
         return x.reshape(*args, **keywords)
 
-    def repeat(self, x: Tensor, times: int) -> Repeated:
-        return Repeated(x, times)
+    def repeat(self, x: Tensor, times: int | Tensor) -> Repeated | Tensor:
+        return Repeated(x, times) if isinstance(times, int) else x.repeat_interleave(times, dim=2)
 
     def decay(self, a_log: Tensor, a: Tensor, dt_bias: Tensor) -> Decay:
         return Decay(a_log, a, dt_bias)
@@ -96,9 +96,9 @@ class Stretch:
         gates = self.ops.gates[1.0]
         if isinstance(gates, ChannelGates):
             prototype = gates.module.prototype
-            if type(module) is prototype.kind and prototype.describes(module):
-                if not is_watched(module):
-                    return Decay(module.A_log, gates.module.project(module, x), module.dt_bias)
+            is_known = type(module) is prototype.kind and prototype.describes(module)
+            if is_known and not is_watched(module):
+                return Decay(module.A_log, gates.module.project(module, x), module.dt_bias)
             gates.refuse("the module that makes g has hooks or was changed")
         return module(x)
 
@@ -117,8 +117,8 @@ class Stretch:
         return g, self.ops.gates[beta.scale].beta(beta.b) if isinstance(beta, Beta) else beta
 
     def rule(
-        self, function: Callable[..., Any], q: Any, k: Any, v: Tensor, /, **keywords: Any
-    ) -> Any:
+        self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
+    ) -> Foreign:
         keywords["g"], keywords["beta"] = self.gates(keywords["g"], keywords["beta"])
         q, k, times = grouped(q, k)
         form = Form(times, self.relaid)
@@ -126,7 +126,7 @@ class Stretch:
             return function.call_in(form, q, k, v, keywords)
         return function(*form.as_eager_has(q, k, v), **keywords)
 
-    def store(self, method: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+    def store(self, method: Function, *args: Foreign, **keywords: Foreign) -> None:
         method(*args, **keywords)
 
     def norm(self, module: Module, x: Tensor, gate: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
 """A call of a GDN layer while a capture listens to its ops."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
 from torch.nn import Module, functional
+
+from lastbit._base.foreign import Foreign, Function, Keywords
 
 from .conv import Conv, ConvUpdate
 from .op_swap import Tensors
@@ -20,14 +19,14 @@ class Watching(Stretch):
         self.convolved: tuple[Conv, Tensors, Tensor] | None = None
         self.heads_shape: tuple[int, ...] = ()
 
-    def causal_conv1d_fn(self, *args: Any, **keywords: Any) -> Tensor:
+    def causal_conv1d_fn(self, *args: Foreign, **keywords: Foreign) -> Tensor:
         out, conv = super().causal_conv1d_fn(*args, **keywords), self.ops.conv
         assert conv is not None
         if tensors := _tensors_of(conv, args, keywords):
             self.convolved = conv, tensors, out
         return out
 
-    def causal_conv1d_update(self, *args: Any, **keywords: Any) -> Tensor:
+    def causal_conv1d_update(self, *args: Foreign, **keywords: Foreign) -> Tensor:
         update = self.ops.update
         assert update is not None
         if not (tensors := _tensors_of(update, args, keywords)):
@@ -47,8 +46,8 @@ class Watching(Stretch):
         return results
 
     def rule(
-        self, function: Callable[..., Any], q: Any, k: Any, v: Tensor, /, **keywords: Any
-    ) -> Any:
+        self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
+    ) -> Foreign:
         self.heads_shape = v.shape
         if self.convolved:
             self._report_prefill(*self.convolved, tokens=v.shape[1])
@@ -72,7 +71,7 @@ class Watching(Stretch):
         return out
 
 
-def _tensors_of(swap: Conv | ConvUpdate, args: Any, keywords: dict[str, Any]) -> Tensors:
+def _tensors_of(swap: Conv | ConvUpdate, args: Foreign, keywords: Keywords) -> Tensors:
     given = swap.named(args, keywords)
     if reason := swap.strangeness(given):
         swap.record.warn_once(f"lastbit.capture leaves out {swap.title}: {reason}")
