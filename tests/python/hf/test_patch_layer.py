@@ -220,9 +220,7 @@ def edited(monkeypatch, tmp_path, model, owner, old, new):
     source = inspect.getsource(inspect.unwrap(getattr(modeling, name)))
     assert old in source
     file = tmp_path / "modeling_unseen.py"
-    file.write_text(
-        "from __future__ import annotations\n" + source.replace(old, new)
-    )
+    file.write_text("from __future__ import annotations\n" + source.replace(old, new))
     spec = importlib.util.spec_from_file_location("modeling_unseen", file)
     module = importlib.util.module_from_spec(spec)
     vars(module).update({k: x for k, x in vars(modeling).items() if not k.startswith("__")})
@@ -244,12 +242,20 @@ NOT_OURS = "its arithmetic is none that lastbit's"
     ("owner", "old", "new", "op", "reason"),
     [
         (LAYER, BETA, "beta = b.float().sigmoid().to(b.dtype) * 0.9", "gdn_gates", "its gates"),
+        (LAYER, BETA, f"{BETA}; z = z * beta[..., None]", "gdn_gates", "beta is needed without g"),
         (
             LAYER,
             CACHING,
             "core_attn_out = core_attn_out + g[..., None].to(z)",
-            "gdn_gates",
-            "its gates",
+            "gdn_decode_step",
+            "",
+        ),
+        (
+            LAYER,
+            "return output",
+            "return output + last_recurrent_state.mean()",
+            "gdn_decode_step",
+            "",
         ),
         (LAYER, BETA, f"{BETA}; b.mul_(2)", "gdn_gates", "cannot be followed past `b.mul_(2)`"),
         (LAYER, CACHING, "core_attn_out = core_attn_out + value", "gdn_decode_step", ""),

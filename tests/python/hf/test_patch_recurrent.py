@@ -81,7 +81,8 @@ def test_a_token_has_one_result(device, family, dtype, size):
             steps = [layer(x[:, i : i + 1], cache_params=cache).detach() for i in range(6)]
             lb.assert_bit_equal(torch.cat(steps, 1), training[:, :6])
     assert (p.eager, p.layer_eager) == ({}, {})
-    assert p.layer_calls["gdn_decode_step"] == 3 + 1 + TOKENS - 2  # the first from a state is not one
+    # A cache's first step is not in one launch.
+    assert p.layer_calls["gdn_decode_step"] == 3 + TOKENS - 2
 
 
 @pytest.mark.gpu

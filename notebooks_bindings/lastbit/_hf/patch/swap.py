@@ -79,7 +79,9 @@ def fla_within(function: object) -> Any:
 
 def package_within(function: object) -> str:
     """The package whose function one of HF's calls in place of its own body, if there is one."""
-    own = ("", "transformers", "builtins", _package_of(body_of(function)))
+    if any(isinstance(x, torch.nn.Module) and "forward" in vars(x) for x in wrappers(function)):
+        return "kernels"  # which wraps the function in a module, and has now replaced its work
+    own = ("", "transformers", "kernels", "builtins", _package_of(body_of(function)))
     return next((x for x in map(_package_of, _held_by(function)) if x not in own), "")
 
 

@@ -1,34 +1,43 @@
 """The ops around the rule and RoPE: the convolution, the gates and the norms.
 
-HF writes some of them into a layer's `forward`, where there is no function to swap. So `rewrite`
-finds them in its source, and the layer runs an edited copy of its own code. `op_swap` then proves
-each op against the model's code before a kernel serves it.
+HF writes some of them into a layer's `forward`, where there is no function to swap. So
+`rewrite_gdn` and `rewrite_attention` find them in its source, and the layer runs an edited copy of
+its own code. `op_swap` then proves each op against the model's code before a kernel serves it.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
 
+from lastbit._base.eager import wrappers
 from lastbit._base.foreign import Foreign, Function, Keywords
 
 from ..binding import Additions
 from ..rope_swap import is_rope
-from ..swap import StaysEager, Swap, title_of
-from . import rewrite, source
+from ..swap import StaysEager, Swap, package_within, title_of
 from .conv import Conv, ConvUpdate
 from .gates import ChannelGates, ForgetGate, Gates
 from .heads import Heads
 from .modules import Prototype
 from .norms import GatedNorm, HeadNorm, Norm, is_norm
 from .op_swap import Policy
-from .rewrite import OPS, AttentionSites, GdnSites
+from .rewrite_attention import AttentionSites, attention_layer
+from .rewrite_gdn import (
+    CONV,
+    CONV_HELPER,
+    CONV_UPDATE,
+    GdnSites,
+    calls_rule,
+    conv_helper,
+    gdn_layer,
+)
+from .source import OPS, rewritten
 from .step import Step, Stepping
 from .stretch import GdnOps, Stretch
 from .watching import Watching
@@ -57,9 +66,15 @@ class GdnLayer:
         return Stepping(self.ops, self.step)
 
 
-@functools.cache
-def _rewritten(forward: FunctionType, is_gdn: bool) -> tuple[CodeType, Foreign]:
-    return source.rewritten(forward, rewrite.gdn_layer if is_gdn else rewrite.attention_layer)
+def _conv_helper(function: object, scope: Keywords) -> tuple[Function, tuple[str, ...]]:
+    """Its rewritten copy, and the names of the functions that it calls."""
+    *outer, body = wrappers(function)
+    if package_within(function) or not all(isinstance(x, Module) for x in outer):
+        raise StaysEager(f"something has wrapped or replaced {CONV_HELPER}")
+    code, names = rewritten(body, conv_helper)
+    copy = FunctionType(code, scope, None, body.__defaults__, body.__closure__)
+    copy.__kwdefaults__ = body.__kwdefaults__
+    return copy, names
 
 
 class Layers:
@@ -79,16 +94,19 @@ class Layers:
         if module in self.norms:
             return Additions(None, self.norms[module].members)
         names = forward.__code__.co_names if forward else ()
-        is_gdn = any(map(rewrite.calls_rule, names))
+        is_gdn = any(map(calls_rule, names))
         has_norms = sum(is_norm(getattr(module, x)) for x in names if x in module._modules) >= 2
         if forward is None or not (is_gdn or (has_norms and any(map(is_rope, names)))):
             return Additions(None, {})
         try:
-            code, sites = _rewritten(forward, is_gdn)
-            if sites is None:
-                return Additions(None, {})
-            make = self._gdn_layer if is_gdn else self._attention_layer
-            ops = make(module, forward, sites, scope())
+            if is_gdn:
+                code, gdn_sites = rewritten(forward, gdn_layer)
+                ops: object = self._gdn_layer(module, forward, gdn_sites, scope())
+            else:
+                code, sites = rewritten(forward, attention_layer)
+                if sites is None:
+                    return Additions(None, {})
+                ops = self._attention_layer(module, sites, scope())
         except StaysEager as reason:
             self._leave(forward, str(reason), required=is_gdn)
             return Additions(None, {})
@@ -104,9 +122,7 @@ class Layers:
         """Hears that a method of the module cannot be swapped. True if that is now on record."""
         if module in self.norms:
             self._leave(method, reason)
-        elif self.departs and any(
-            map(rewrite.calls_rule, inspect.unwrap(method).__code__.co_names)
-        ):
+        elif self.departs and any(map(calls_rule, inspect.unwrap(method).__code__.co_names)):
             raise NotImplementedError(f"lastbit.patch cannot serve {title_of(method)}: {reason}")
         return module in self.norms
 
@@ -132,9 +148,7 @@ class Layers:
         self.norms[module] = swap = self._shared(kind, prototype, self.policy, key=prototype.key)
         return swap
 
-    def _attention_layer(
-        self, layer: Module, _: FunctionType, sites: AttentionSites, scope: Keywords
-    ) -> Heads:
+    def _attention_layer(self, layer: Module, sites: AttentionSites, scope: Keywords) -> Heads:
         q, k = (self._norm(HeadNorm, getattr(layer, x, None)) for x in sites[:2])
         if q is None or q is not k or sites.rope not in scope:
             raise StaysEager("q and k do not have the same RMS norm")
@@ -147,20 +161,25 @@ class Layers:
             raise StaysEager("its F is not torch.nn.functional")
         if scope.get("torch", torch) is not torch:
             raise StaysEager("its torch is not the package")
-        policy, conv, update = self.policy, None, None
-        if rewrite.CONV in sites.convolutions:
-            conv = self._shared(Conv, scope[rewrite.CONV], policy, sites.any_layout)
+        policy, called = self.policy, sites.convolutions
+        helper, conv, update = None, None, None
+        if CONV_HELPER in called:
+            function = scope[CONV_HELPER]
+            helper, names = self._shared(_conv_helper, function, scope, key=function)
+            called += names
+        if CONV in called:
+            conv = self._shared(Conv, scope[CONV], policy, sites.any_layout)
         else:
-            self._leave(forward, f"its convolution is not a call of {rewrite.CONV}")
-        if rewrite.CONV_UPDATE in sites.convolutions:
-            update = self._shared(ConvUpdate, scope[rewrite.CONV_UPDATE], policy)
+            self._leave(forward, f"its convolution is not a call of {CONV}")
+        if CONV_UPDATE in called:
+            update = self._shared(ConvUpdate, scope[CONV_UPDATE], policy)
         gates = self._gates(layer, forward, sites)
         if (norm := self._norm(GatedNorm, getattr(layer, sites.norm, None))) is None:
             self._leave(
                 forward, "its gated norm is not one of HF's, or is not called in a known way"
             )
         step = self._shared(Step, forward, policy) if sites.one_step and norm else None
-        ops = GdnOps(conv, update, gates, norm)
+        ops = GdnOps(helper, conv, update, gates, norm)
         key = (forward, conv, update, *gates.values(), norm)
         return self._shared(GdnLayer, ops, step, policy, key=key)
 

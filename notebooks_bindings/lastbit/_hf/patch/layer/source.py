@@ -1,8 +1,9 @@
 """A function's syntax tree, proven to be the code that runs, and the way back to code."""
 
 import ast
+import functools
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import TypeAlias, TypeVar
 
@@ -11,7 +12,11 @@ from ..swap import StaysEager
 Found = TypeVar("Found")
 Holes: TypeAlias = dict[str, ast.expr]
 
-_PLAIN = (ast.Assign, ast.AnnAssign, ast.If, ast.Expr, ast.Return, ast.Raise, ast.Assert)
+OPS = "_lastbit_ops"
+"""The global through which rewritten code finds its layer's swaps."""
+
+_VIEWS = ("transpose", "view", "reshape")
+_PLAIN = (ast.Assign, ast.AnnAssign, ast.If, ast.For, ast.Expr, ast.Return, ast.Raise, ast.Assert)
 _HIDDEN_FLOW = (ast.Lambda, ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
@@ -29,6 +34,7 @@ def _compiled(module: ast.Module, like: CodeType) -> CodeType | None:
     return next((x for x in codes_in(whole) if (x.co_name, x.co_firstlineno) == place), None)
 
 
+@functools.cache
 def rewritten(function: FunctionType, edit: Callable[["Tree"], Found]) -> tuple[CodeType, Found]:
     """The code of `function` after `edit` has changed its tree, and what `edit` returned."""
     code = function.__code__
@@ -79,6 +85,16 @@ def match(node: ast.AST, *patterns: str) -> Holes | None:
     return None
 
 
+def child_called(node: ast.AST, arguments: int) -> str:
+    """The name in `self.name(...)`, with that many plain arguments; empty for anything else."""
+    if not isinstance(node, ast.Call) or node.keywords or len(node.args) != arguments:
+        return ""
+    if any(isinstance(x, ast.Starred) for x in node.args):
+        return ""
+    is_own = isinstance(node.func, ast.Attribute) and match(node.func.value, "self") is not None
+    return last_name(node.func) if is_own else ""
+
+
 def _hides_flow(node: ast.AST) -> bool:
     """Whether the node may change a tensor in place, or move values in a way that is not read."""
     if isinstance(node, ast.stmt):
@@ -94,13 +110,13 @@ def _hides_flow(node: ast.AST) -> bool:
 
 
 class Tree:
-    """A function of assignments and branches, in which each use of a value can be found."""
+    """A function of assignments, branches and loops, in which each use of a value can be found."""
 
     def __init__(self, definition: ast.FunctionDef) -> None:
         self.definition, self.body = definition, definition.body
         self.nodes = [node for statement in self.body for node in ast.walk(statement)]
-        if [argument.arg for argument in definition.args.args[:1]] != ["self"]:
-            raise StaysEager("its first parameter is not self")
+        self.views: set[ast.AST] = set()
+        """Those that `readers` has passed through."""
         if hidden := next(filter(_hides_flow, self.nodes), None):
             line = ast.unparse(hidden).partition("\n")[0]
             raise StaysEager(f"its values cannot be followed past `{line}`")
@@ -126,6 +142,8 @@ class Tree:
             for block in (getattr(parent, "body", []), getattr(parent, "orelse", [])):
                 if statement in block:
                     yield from block[block.index(statement) + 1 :]
+            if isinstance(parent, ast.For):  # whose body may run again
+                yield parent
             statement = parent
 
     def uses(self, statement: ast.AST, name: str) -> Iterator[ast.Name]:
@@ -136,6 +154,55 @@ class Tree:
                     yield node
             if name in targets_of(later):
                 return
+
+    def _view_of(self, node: ast.AST) -> ast.AST | None:
+        """The expression around `node`, if it only views it or takes it apart."""
+        parent = self.parents[node]
+        if isinstance(parent, ast.Attribute) and parent.attr in _VIEWS:
+            call = self.parents[parent]
+            return call if isinstance(call, ast.Call) and call.func is parent else None
+        if isinstance(parent, ast.Subscript) and parent.value is node:
+            indices = parent.slice.elts if isinstance(parent.slice, ast.Tuple) else [parent.slice]
+            return parent if all(isinstance(x, ast.Slice | ast.Constant) for x in indices) else None
+        if isinstance(parent, ast.Call) and parent.args[:1] == [node]:
+            splits = match(parent.func, "torch.split", "torch.tensor_split") is not None
+            return parent if splits else None
+        return None
+
+    def readers(self, values: Iterable[ast.AST]) -> set[ast.AST]:
+        """Follows values through views and variables, to each expression that holds one of them
+        where something else reads its elements."""
+        found, waiting = set(), list(values)
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            while view := self._view_of(node):
+                self.views.add(node := view)
+            parent = self.parents[node]
+            if names := targets_of(parent):
+                uses = {use for name in names for use in self.uses(parent, name)} - seen
+                seen |= uses
+                waiting += uses
+            elif not (isinstance(parent, ast.Attribute) and parent.attr == "shape"):
+                found.add(node)
+        return found
+
+    def wrap(self, node: ast.AST, function: str) -> None:
+        """Puts `function(node)` in the place of an expression."""
+        assert isinstance(node, ast.expr)
+        parent, call = self.parents[node], ast.copy_location(ast.Call(node, [], []), node)
+        reroute(call, function, node)
+        for name, child in ast.iter_fields(parent):
+            if child is node:
+                setattr(parent, name, call)
+            elif isinstance(child, list) and node in child:
+                child[child.index(node)] = call
+
+    def begin_with(self, source: str) -> None:
+        (statement,) = ast.parse(source).body
+        for part in ast.walk(statement):
+            ast.copy_location(part, self.definition)
+        self.body.insert(0, statement)
 
 
 def reroute(call: ast.Call, function: str, *first: ast.expr) -> None:

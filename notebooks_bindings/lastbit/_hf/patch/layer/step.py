@@ -1,8 +1,8 @@
 """A token's step through a GDN layer in one launch, though the layer's code asks for four ops.
 
 The convolution's update and the rule return empty tensors, and the work is done when the norm is
-called. `rewrite` has proven that the code between only takes views of them. If anything is not as
-the kernel needs it, the ops run one by one after all, and fill those tensors.
+called. Until then the layer's code only takes views of them. If it reads one, or if anything is not
+as the kernel needs it, the ops run one by one after all, and fill those tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,20 +41,22 @@ class _RuleCall(NamedTuple):
     """q, k and v, as the layer passed them."""
     keywords: Keywords
     out: Tensor
+    final_state: Tensor
 
 
 class _CopyWatch(TorchFunctionMode):  # type: ignore[misc]
-    """Tells whether `target.copy_(source)` is called."""
+    """For each use of `target`, notes whether it is `target.copy_(source)`."""
 
     def __init__(self, target: object, source: Tensor) -> None:
         super().__init__()
-        self.target, self.source, self.seen = target, source, False
+        self.target, self.source = target, source
+        self.uses: list[bool] = []
 
     def __torch_function__(
         self, function: Function, _: object, args: Sequence[object] = (), keywords: Foreign = None
     ) -> Foreign:
-        if function is Tensor.copy_ and len(args) > 1:
-            self.seen |= args[0] is self.target and args[1] is self.source
+        if any(x is self.target for x in args) and self.target is not None:
+            self.uses.append(function is Tensor.copy_ and args[-1] is self.source)
         return function(*args, **keywords or {})
 
 
@@ -132,7 +134,7 @@ class Stepping(Stretch):
         self.mixed: Tensor | None = None
         self.state: Tensor | None = None
         self.call: _RuleCall | None = None
-        self.stores: list[Callable[[], object]] = []
+        self.waiting_store: Callable[[Tensor], object] | None = None
 
     def updated(self, update: ConvUpdate, tensors: Tensors) -> Tensor:
         self._catch_up()
@@ -151,23 +153,33 @@ class Stepping(Stretch):
         self._catch_up()
         return x.reshape(*args, **keywords)
 
+    def read(self, x: Foreign) -> Foreign:
+        if not isinstance(x, Decay | Beta):
+            self._catch_up()
+        return super().read(x)
+
     def rule(
         self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
     ) -> Foreign:
         self.state = keywords.get("initial_state")
-        if self.conv and self.call is None and isinstance(function, GdnSwap):
-            call = _RuleCall(function, (q, k, v), keywords, v.new_empty(v.shape))
-            if self._can_wait(call):
-                self.call = call
-                return call.out, self.state
+        is_next = bool(self.conv) and self.call is None
+        if (
+            is_next
+            and isinstance(function, GdnSwap)
+            and self._can_wait(function, q, k, v, keywords)
+        ):
+            results = v.new_empty(v.shape), torch.empty_like(self.state)
+            self.call = _RuleCall(function, (q, k, v), keywords, *results)
+            return results
         self._catch_up()
         return super().rule(function, q, k, v, **keywords)
 
-    def _can_wait(self, call: _RuleCall) -> bool:
-        (q, k, v), keywords = call.heads, call.keywords
+    def _can_wait(
+        self, swap: GdnSwap, q: Foreign, k: Foreign, v: Tensor, keywords: Keywords
+    ) -> bool:
         if not (isinstance(keywords["g"], Decay) and isinstance(keywords["beta"], Beta)):
             return False
-        if not call.swap.has_step(self.step.policy.profile, keywords):
+        if not swap.has_step(self.step.policy.profile, keywords):
             return False
         if self.state not in self.step.overwritten:
             return False
@@ -175,17 +187,18 @@ class Stepping(Stretch):
             q, k = q.x, k.x
         return _are_parts(q, k, v, self.mixed)
 
-    def store(self, method: Function, *args: Foreign, **keywords: Foreign) -> None:
-        if self.call is not None:
-            self.stores.append(lambda: method(*args, **keywords))
+    def store(self, method: Function, state: Foreign, *args: Foreign, **keywords: Foreign) -> None:
+        if self.call is not None and state is self.call.final_state and not self.waiting_store:
+            self.waiting_store = lambda state: method(state, *args, **keywords)
             return
-        with _CopyWatch(self.state, args[0]) as watch:
-            method(*args, **keywords)
-        if watch.seen:
+        self._catch_up()
+        with _CopyWatch(self.state, state) as watch:
+            method(state, *args, **keywords)
+        if watch.uses == [True]:
             self.step.overwritten[self.state] = True
 
     def norm(self, module: Module, x: Tensor, gate: Tensor) -> Tensor:
-        if self.call is not None:
+        if self.call is not None and self.waiting_store:
             try:
                 return self._in_one_launch(self.call, module, x, gate)
             except StaysEager as refusal:
@@ -219,7 +232,7 @@ class Stepping(Stretch):
         result = step.launch(step.kernel, inputs, step.by_shape[key])
         mark_written(inputs.conv_state, state)
         call.swap.record.count(call.swap.op)
-        self._finish()
+        self._finish(state)
         return result.view(x.shape)
 
     def _require_the_rule(self, call: _RuleCall, gates: Gates, of_gates: Tensors) -> None:
@@ -258,13 +271,13 @@ class Stepping(Stretch):
         assert self.mixed is not None
         assert self.ops.update is not None
         self.mixed.copy_(self.ops.update.update(self.conv))
+        self.conv = ()
         if (call := self.call) is not None:
             out, state = super().rule(call.swap, *call.heads, **call.keywords)
             call.out.copy_(out)
-            call.keywords["initial_state"].copy_(state)
-        self._finish()
+            self._finish(call.final_state.copy_(state))
 
-    def _finish(self) -> None:
-        stores, self.stores, self.conv, self.call = self.stores, [], (), None
-        for store in stores:
-            store()
+    def _finish(self, final_state: Tensor) -> None:
+        store, self.waiting_store, self.conv, self.call = self.waiting_store, None, (), None
+        if store:
+            store(final_state)

@@ -41,6 +41,7 @@ class Repeated(NamedTuple):
 class GdnOps:
     """A GDN layer's swaps. Its rewritten code calls only those that it has."""
 
+    conv_helper: Function | None
     conv: Conv | None
     update: ConvUpdate | None
     gates: dict[float, Gates]
@@ -64,6 +65,13 @@ class Stretch:
 
     def __init__(self, ops: GdnOps) -> None:
         self.ops, self.relaid = ops, False
+        # Each gate is a record until it is made.
+        self.g: Decay | Tensor | None = None
+        self.b: Beta | Tensor | None = None
+
+    def causal_conv1d_forward(self, *args: Foreign, **keywords: Foreign) -> Tensor:
+        assert self.ops.conv_helper is not None
+        return self.ops.conv_helper(self, *args, **keywords)
 
     def causal_conv1d_fn(self, *args: Foreign, **keywords: Foreign) -> Tensor:
         conv = self.ops.conv
@@ -90,7 +98,8 @@ class Stretch:
         return Repeated(x, times) if isinstance(times, int) else x.repeat_interleave(times, dim=2)
 
     def decay(self, a_log: Tensor, a: Tensor, dt_bias: Tensor) -> Decay:
-        return Decay(a_log, a, dt_bias)
+        self.g = Decay(a_log, a, dt_bias)
+        return self.g
 
     def forget_gate(self, module: Module, x: Tensor) -> Decay | Tensor:
         gates = self.ops.gates[1.0]
@@ -98,28 +107,45 @@ class Stretch:
             prototype = gates.module.prototype
             is_known = type(module) is prototype.kind and prototype.describes(module)
             if is_known and not is_watched(module):
-                return Decay(module.A_log, gates.module.project(module, x), module.dt_bias)
+                return self.decay(module.A_log, gates.module.project(module, x), module.dt_bias)
             gates.refuse("the module that makes g has hooks or was changed")
         return module(x)
 
     def beta(self, b: Tensor) -> Beta:
-        return Beta(b, 1.0)
+        self.b = Beta(b, 1.0)
+        return self.b
 
     def doubled(self, beta: Beta | Tensor) -> Beta | Tensor:
-        return Beta(beta.b, 2.0) if isinstance(beta, Beta) else beta * 2.0
+        if not (isinstance(beta, Beta) and isinstance(self.b, Beta)):
+            return self.read(beta) * 2.0
+        self.b = Beta(beta.b, 2.0)
+        return self.b
 
-    def gates(self, g: Decay | Tensor, beta: Beta | Tensor) -> Tensors:
-        if isinstance(g, Decay) and isinstance(beta, Beta):
-            return self.ops.gates[beta.scale].apply(g.a, beta.b, g.a_log, g.dt_bias)
-        if isinstance(g, Decay):
-            self.ops.gates[1.0].refuse("beta is not made in a known way")
-            g = self.ops.gates[1.0].decay(g.a, g.a_log, g.dt_bias)
-        return g, self.ops.gates[beta.scale].beta(beta.b) if isinstance(beta, Beta) else beta
+    def gates(self, g: Decay, beta: Beta) -> Tensors:
+        return self.ops.gates[beta.scale].apply(g.a, beta.b, g.a_log, g.dt_bias)
+
+    def read(self, x: Foreign) -> Foreign:
+        """The true value of anything that the layer's code holds."""
+        return self._gate(x)
+
+    def _gate(self, x: Foreign) -> Foreign:
+        if not isinstance(x, (Decay, Beta)):
+            return x
+        waiting = self.g if isinstance(x, Decay) else self.b
+        if isinstance(self.g, Decay) and isinstance(self.b, Beta):
+            self.g, self.b = self.gates(self.g, self.b)
+        elif isinstance(waiting, Decay):
+            self.ops.gates[1.0].refuse("g is needed without beta")
+            self.g = self.ops.gates[1.0].decay(waiting.a, waiting.a_log, waiting.dt_bias)
+        elif isinstance(waiting, Beta):
+            self.ops.gates[1.0].refuse("beta is needed without g")
+            self.b = self.ops.gates[waiting.scale].beta(waiting.b)
+        return self.g if isinstance(x, Decay) else self.b
 
     def rule(
         self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
     ) -> Foreign:
-        keywords["g"], keywords["beta"] = self.gates(keywords["g"], keywords["beta"])
+        keywords["g"], keywords["beta"] = self._gate(keywords["g"]), self._gate(keywords["beta"])
         q, k, times = grouped(q, k)
         form = Form(times, self.relaid)
         if isinstance(function, GdnSwap):

@@ -37,12 +37,11 @@ class Watching(Stretch):
         report(update, tensors, inputs, {"out": out})
         return out
 
-    def gates(self, g: Decay | Tensor, beta: Beta | Tensor) -> Tensors:
+    def gates(self, g: Decay, beta: Beta) -> Tensors:
         results = super().gates(g, beta)
-        if isinstance(g, Decay) and isinstance(beta, Beta):
-            swap, tensors = self.ops.gates[beta.scale], (g.a, beta.b, g.a_log, g.dt_bias)
-            inputs = swap.inputs(*tensors)._asdict()
-            report(swap, tensors, inputs, {"g": results[0], "beta": results[1]})
+        swap, tensors = self.ops.gates[beta.scale], (g.a, beta.b, g.a_log, g.dt_bias)
+        inputs = swap.inputs(*tensors)._asdict()
+        report(swap, tensors, inputs, {"g": results[0], "beta": results[1]})
         return results
 
     def rule(
