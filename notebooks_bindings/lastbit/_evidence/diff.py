@@ -31,22 +31,27 @@ class _Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Parting:
-    """The first place at which two runs differ."""
+    """The first place at which two runs differ.
+
+    Attributes:
+        layer, op: Where it is in the model.
+        array: The input or result that differs there.
+        row: Of the first run's batch.
+        token, head: Counted from 0. The convolution has no heads, so there `head` is the channel.
+        inputs_differ: If so, the cause lies before this op. If not, the op gave two results for the
+            same inputs.
+        errors: Each run's relative L2 error in that row, against the oracle on the run's own
+            inputs. None unless both captures hold results.
+    """
 
     layer: str
     op: str
     array: str
-    """The input or result that differs there."""
     row: int
-    """Of the first run's batch."""
     token: int
     head: int
-    """In the convolution, which has no heads, the channel."""
     inputs_differ: bool
-    """If so, the cause lies before this op. If not, the op gave two results for the same inputs."""
     errors: tuple[float, float] | None
-    """Each run's relative L2 error in that row, against the oracle on the run's own inputs. None
-    unless both captures hold results."""
 
     @property
     def nearer(self) -> int | None:

@@ -183,6 +183,18 @@ def test_compile(device):
     )
 
 
+@torch.no_grad()
+def test_a_kda_layer_that_stays_eager_is_compiled_whole():
+    torch.compiler.reset()
+    layer, x = gdn_layer(qwen(family="kimi_linear")), torch.randn(1, 3, 64).bfloat16()
+    cache = transformers.DynamicCache(config=qwen(family="kimi_linear").config)
+    layer(x, cache_params=cache)
+    expected = layer(x[:, :1], cache_params=copy.deepcopy(cache))
+    with lb.patch(layer):
+        compiled = torch.compile(layer, fullgraph=True, backend="eager")
+        lb.assert_bit_equal(compiled(x[:, :1], cache_params=cache), expected)
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_cuda_graph_replays_the_step():
@@ -200,6 +212,19 @@ def test_a_cuda_graph_replays_the_step():
         actual.append(out.clone())
     lb.assert_bit_equal(actual, expected)
     assert p.layer_calls["gdn_decode_step"] == 2
+
+
+@torch.no_grad()
+def test_an_exported_program_holds_nothing_of_the_patch():
+    model = qwen()
+    x, tables = torch.randn(2, 5, 64).bfloat16(), torch.randn(2, 2, 5, 8).bfloat16().unbind()
+    layer = model.model.layers[1].self_attn
+    expected = layer(x, tables, None)[0]
+    with lb.patch(layer, profile=HOPPER) as p:
+        program = torch.export.export(layer, (x, tables, None), strict=True)
+    assert "ops.lastbit" not in str(program.graph)
+    lb.assert_bit_equal(program.module()(x, tables, None)[0], expected)
+    assert "exported program" in layer_reasons(p)
 
 
 def test_undoing_and_copying_leave_hfs_classes():

@@ -33,12 +33,12 @@ class Patch:
 
     @property
     def calls(self) -> dict[str, int]:
-        """How many calls lastbit has served: {"rope": n, "gated_delta_rule": n}."""
+        """How many calls of these two ops were served: {"rope": n, "gated_delta_rule": n}."""
         return dict(self._record.calls)
 
     @property
     def eager(self) -> dict[str, list[str]]:
-        """For each function that has had a call stay eager, the reasons."""
+        """For each function of RoPE or of the rule that has had a call stay eager, the reasons."""
         return {name: list(reasons) for name, reasons in self._record.eager.items()}
 
     @property
@@ -84,26 +84,28 @@ def patch(
     profile: str | None = None,
     plan: Mapping[str, str | int] | None = None,
 ) -> Patch:
-    """Swaps lastbit in for RoPE and the gated delta rule in `model`, and in no other model.
+    """Swaps lastbit's kernels into `model`, and into no other model.
 
+    They do RoPE, the norms of q and k, and a GDN layer's convolution, gates, rule and gated norm.
     The swap takes effect at once, and lasts until `undo()` or the end of the `with` block. Each
-    kind of call is first tested against HF's eager code, bit for bit. What cannot be served with
-    eager's bits stays eager, and the handle says why.
+    kind of call is first tested against the model's own code, bit for bit. What cannot be served
+    with eager's bits stays eager, and the handle says why.
 
     Args:
         model: An HF model, or any torch module that holds HF's layers.
         gpu_bits: On a CPU, compute the gated delta rule as eager does on a Hopper GPU. That changes
             the model's results, since eager on a CPU adds in other orders.
-        rule: "recurrent" gives every call of the gated delta rule one arithmetic: the recurrent
-            rule's, in the profile "invariant-1". Training, prefill and decode then agree.
-        profile: Compute the gated delta rule in this profile, on any device that it has. In a
-            model that calls FLA, "fla-0.6-hopper" changes no bit, and leaves to FLA the calls that
-            it cannot serve.
-        plan: Compute it on the CPU under these keywords of `lastbit.simulate.gated_delta_rule`,
-            such as {"state": "bfloat16"}. A plan has no gradients.
+        rule: "recurrent" gives all these ops one arithmetic: that of the profile "invariant-1",
+            with the recurrent rule in every call. Training, prefill and decode then agree.
+        profile: Compute the gated delta rule in this profile, on any device that it has.
+            "hf-5.17-hopper" and "invariant-1" apply to the ops around the rule too. In a model that
+            calls FLA, "fla-0.6-hopper" changes no bit, and leaves to FLA what it cannot serve.
+        plan: Compute the rule on the CPU under these keywords of
+            `lastbit.simulate.gated_delta_rule`, such as {"state": "bfloat16"}. A plan has no
+            gradients.
 
     Where one of the last three departs from the model's own arithmetic, a call that cannot be
-    served raises, and never stays eager.
+    served raises NotImplementedError, and never stays eager.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model: got {type(model).__name__}, wanted a torch module")

@@ -163,6 +163,8 @@ class Layers:
             raise StaysEager("its torch is not the package")
         policy, called = self.policy, sites.convolutions
         helper, conv, update = None, None, None
+        if missing := [name for name in called if not callable(scope.get(name))]:
+            raise StaysEager(f"its {missing[0]} is not a function of its module")
         if CONV_HELPER in called:
             function = scope[CONV_HELPER]
             helper, names = self._shared(_conv_helper, function, scope, key=function)

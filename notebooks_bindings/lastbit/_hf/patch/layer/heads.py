@@ -41,15 +41,18 @@ class Heads(OpSwap):
         self.uncounted_rope = RopeSwap(self.body, Record())
 
     def norm(self, module: Module, x: Tensor) -> Tensor | _Unnormed:
-        if self.head_norm.may_skip(module) and not self.retired:
-            return _Unnormed(x, module.weight)
+        if self.head_norm.may_skip(module):
+            unnormed = _Unnormed(x, module.weight)
+            if self.policy.listeners or not self.refusal(unnormed):
+                return unnormed
+        else:
+            note(self.token, "they are not fused, as a norm has hooks or was changed")
         return self._by_heads(module(x))
 
     def rope(
         self, function: Function, q: Foreign, k: Foreign, cos: Tensor, sin: Tensor
     ) -> Sequence[Tensor]:
         if not (isinstance(q, _Unnormed) and isinstance(k, _Unnormed)):
-            note(self.token, "a norm has hooks or was changed, so the two are not fused")
             return self._rotated(function, q, k, cos, sin)
         tensors = (q.x, k.x, q.weight, k.weight, cos, sin)
         # A capture wraps the function, and must see its call. And the tables' gradients are summed

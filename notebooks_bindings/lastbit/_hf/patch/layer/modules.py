@@ -11,6 +11,9 @@ from lastbit._base.foreign import Foreign
 
 from .source import codes_in
 
+_OF_EVERY_MODULE = vars(Module()).keys() - {"training"}
+_PLAIN = (bool, int, float, str, type(None))
+
 
 def _names_read_by(kind: type) -> set[str]:
     methods = [
@@ -29,29 +32,26 @@ class Prototype:
     def __init__(self, module: Module) -> None:
         self.kind = type(module)
         self.forward = self.kind.forward
-        self.attributes = {k: x for k, x in vars(module).items() if k not in vars(Module())}
-        self.attributes["training"] = module.training
-        read = _names_read_by(self.kind)
-        self.settings = tuple(
-            (name, x)
-            for name, x in self.attributes.items()
-            if name in read and isinstance(x, bool | int | float | str | None)
-        )
+        self.attributes = {k: x for k, x in vars(module).items() if k not in _OF_EVERY_MODULE}
+        names = _names_read_by(self.kind)
+        read = [(name, x) for name, x in self.attributes.items() if name in names]
+        self.settings = tuple(x for x in read if isinstance(x[1], _PLAIN))
         """The plain attributes that its code reads, such as an epsilon."""
-        others = [x for name, x in self.attributes.items() if name in read]
-        self.key = (self.kind, self.settings, id(module) if len(others) > len(self.settings) else 0)
+        self.objects = tuple(x for x in read if not isinstance(x[1], _PLAIN))
+        self.key = (self.kind, self.settings, *[id(x) for _, x in self.objects])
         """Modules with one key compute the same function of their parameters."""
 
     def numbers(self) -> list[float]:
         return [x for _, x in self.settings if isinstance(x, float)]
 
     def describes(self, module: Module) -> bool:
-        return all(getattr(module, name, None) == x for name, x in self.settings)
+        same = [getattr(module, name, None) == x for name, x in self.settings]
+        return all(same + [getattr(module, name, None) is x for name, x in self.objects])
 
     def run(
         self, members: Mapping[str, Tensor | Callable[[Tensor], Tensor]], *arguments: Tensor
     ) -> Foreign:
-        """`forward`, with these parameters and children."""
+        """`forward`, with these parameters and children. torch.compile cannot trace this."""
         stand_in = object.__new__(self.kind)
         vars(stand_in).update(self.attributes, _parameters={}, _buffers={}, _modules={}, **members)
         return self.forward(stand_in, *arguments)

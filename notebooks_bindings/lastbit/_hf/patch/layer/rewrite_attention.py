@@ -35,6 +35,7 @@ def _norm_before(tree: Tree, argument: ast.expr) -> _NormCall | None:
 def attention_layer(tree: Tree) -> AttentionSites | None:
     """None unless the layer has one call `rope(q, k, cos, sin)`, on the results of two modules."""
     ropes = [x for x in tree.calls(is_rope) if isinstance(x.func, ast.Name)]
+    ropes = [x for x in ropes if isinstance(tree.parents[x], ast.Assign)]
     if len(ropes) != 1 or match(rope := ropes[0], "rope_(q_, k_, cos_, sin_)") is None:
         return None
     q, k = (_norm_before(tree, argument) for argument in rope.args[:2])

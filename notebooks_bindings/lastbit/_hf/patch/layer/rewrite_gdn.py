@@ -48,7 +48,8 @@ def _keyword(call: ast.Call, name: str) -> ast.expr | None:
 
 
 def _variables(node: ast.AST | None) -> list[ast.Name]:
-    return [x for x in ast.walk(node) if isinstance(x, ast.Name)] if node else []
+    names = [x for x in ast.walk(node) if isinstance(x, ast.Name)] if node else []
+    return [name for name in names if isinstance(name.ctx, ast.Load)]
 
 
 def _convolutions(tree: Tree) -> list[ast.Call]:

@@ -106,10 +106,14 @@ class Stretch:
         if isinstance(gates, ChannelGates):
             prototype = gates.module.prototype
             is_known = type(module) is prototype.kind and prototype.describes(module)
-            if is_known and not is_watched(module):
+            if not is_known or is_watched(module):
+                gates.refuse("the module that makes g has hooks or was changed")
+            elif not gates.policy.listeners and (reason := gates.refusal((x, module.A_log))):
+                gates.refuse(reason)
+            else:
                 return self.decay(module.A_log, gates.module.project(module, x), module.dt_bias)
-            gates.refuse("the module that makes g has hooks or was changed")
-        return module(x)
+        self.g = module(x)
+        return self.g
 
     def beta(self, b: Tensor) -> Beta:
         self.b = Beta(b, 1.0)
@@ -138,7 +142,8 @@ class Stretch:
             self.ops.gates[1.0].refuse("g is needed without beta")
             self.g = self.ops.gates[1.0].decay(waiting.a, waiting.a_log, waiting.dt_bias)
         elif isinstance(waiting, Beta):
-            self.ops.gates[1.0].refuse("beta is needed without g")
+            if self.g is None:  # otherwise the reason for g holds for both
+                self.ops.gates[1.0].refuse("beta is needed without g")
             self.b = self.ops.gates[waiting.scale].beta(waiting.b)
         return self.g if isinstance(x, Decay) else self.b
 
