@@ -117,6 +117,8 @@ def _draw(rows: list[Row]) -> Figure:
         hold = _plot.log_axis(axes, "y", _plot.ERROR, _plot.column(rows, _ERROR))
         _plot.lines(axes, select(rows, plan=plan), "gradient", _ERROR, "inputs", hold, linestyle="")
         axes.set(title=plan, xlabel="the gradient of")
+        names = distinct(rows, "gradient")
+        axes.set_xticks(names, [name.replace("_", "\n") for name in names])
         axes.margins(x=0.12)
         axes.label_outer()
     _plot.legend(figure, len(distinct(rows, "inputs")))

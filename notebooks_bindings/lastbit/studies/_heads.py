@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from lastbit._base.tabular import Row
 
 from . import _plot
-from ._safety import STRETCH, Tally, Trace, excess
+from ._safety import STATE, STRETCH, Tally, Trace, excess
 
 _OVER = "#FF2B2B"
 _MOST_LABELS = 34
@@ -28,10 +28,10 @@ def plots(
     if cells := {name: rows for name in subjects if (rows := tally.heads(name))}:
         caption = f"The error at the worst place of each case and {noun}. A cross is over the limit"
         found[caption] = partial(_draw_map, cells, cases, noun)
-    if traces := {name: tally.traces[name] for name in subjects if name in tally.traces}:
-        found[f"The error along the tokens, in the {noun} that does worst"] = partial(
-            _draw_traces, traces, noun
-        )
+    traces = {name: tally.traces[name] for name in cells}
+    if over := {name: x for name, x in traces.items() if excess(x.row) > 1 and len(x.errors) > 1}:
+        caption = f"The error along the tokens, in the worst {noun} of what is over the limit"
+        found[caption] = partial(_draw_traces, over, noun)
     return found
 
 
@@ -77,14 +77,19 @@ def _draw_map(cells: dict[str, list[Row]], cases: list[Row], noun: str) -> Figur
 
 def _draw_traces(traces: dict[str, Trace], noun: str) -> Figure:
     figure, panels = _grid(len(traces), 2.9)
-    scale = np.concatenate([x for trace in traces.values() for x in trace[1:]])
+    scale = np.concatenate(
+        [x for trace in traces.values() for x in (*trace[1:], [trace.row["error"]])]
+    )
     for axes, (subject, (row, errors, limits)) in zip(panels, traces.items(), strict=True):
         hold = _plot.log_axis(axes, "y", _plot.ERROR, scale)
         edges = STRETCH * np.arange(len(errors) + 1)
         axes.stairs(hold(errors), edges, baseline=None, label="error", linewidth=2)
         axes.stairs(hold(limits), edges, baseline=None, label="limit", **_plot.GUIDE)
+        if row["part"] == STATE:
+            at_end = edges[-1:], hold([row["error"]])
+            axes.plot(*at_end, label=STATE, clip_on=False, **_plot.marks(2, filled=True))
         place = f"{_label(row)}, {noun} {row['head']}"
-        if row["part"] not in ("output", "channels"):
+        if row["part"] not in ("output", "channels", STATE):
             place += f", {row['part']}"
         title = "\n".join(textwrap.fill(x, 40) for x in (subject, place))
         axes.set_title(title, size=9.5, **_plot.AS_TYPED)

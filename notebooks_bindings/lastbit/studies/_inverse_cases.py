@@ -70,9 +70,11 @@ def inverse_cases(cases: Cases, *, kernel: Kernel = None, progress: Progress = T
     answers = [_safety.answer("Your inverse kernel", yours)] if kernel else []
     note = f"Matrices that were not judged, being too ill-conditioned or not finite: {unjudged:,}."
     notes = (note,) if unjudged else ()
-    finding = "On your matrices the error in FP32 peaks at " + listed(
-        f"{number(row['error'])} ({row['method']})" for row in highest
+    in_fp32, in_bf16 = (
+        listed(f"{number(row['error'])} ({row['method']})" for row in each)
+        for each in (highest, peaks(select(rows, precision="BF16"), "method", "error"))
     )
+    finding = f"On your matrices the error in FP32 peaks at {in_fp32}, and in BF16 at {in_bf16}"
     if sampled:
         finding += f". Those peaks are of a sample: the {SAMPLE} of largest norm in each GDN case"
     return Study(

@@ -236,8 +236,8 @@ def _finding(rows: list[Row]) -> str:
             f"{number(row['worst_head_error'])} ({row['result']})"
             for row in select(unsafe, recipe=recipe)
         )
-        words.append(f"The recipe {recipe} ({RECIPES[recipe]}) is not safe: it errs by {errors}.")
-    return " ".join(words)
+        words.append(f"Not safe: the recipe {recipe} ({RECIPES[recipe]}), which errs by {errors}.")
+    return "\n".join(words)
 
 
 def _draw(rows: list[Row]) -> Figure:

@@ -76,7 +76,10 @@ class Tally:
         self._heads: dict[str, dict[tuple[int, int], Row]] = {}
         self._sums: dict[tuple[str, int, str], Array] = {}
         self.traces: dict[str, Trace] = {}
-        """By subject, the head that does worst in a result that has several stretches."""
+        """By subject, the head that does worst."""
+        self._along = np.empty(
+            (2, 0, 0, 0)
+        )  # the errors and limits of the latest result but a state
         self.unjudged = 0
 
     def limits(self, true: Array, eager: Array, dtype: str) -> Limits:
@@ -91,6 +94,8 @@ class Tally:
         self._sums[key] = self._sums.get(key, 0) + np.sum([gaps, limits.sizes], (1, 2))
         errors = _relative(gaps, limits.sizes)
         ratios = np.where(limits.unjudged, -1, errors / limits.limits)
+        if where["part"] != STATE:  # a state comes after its output, and is drawn beside it
+            self._along = np.stack([errors, limits.limits])
         heads = self._heads.setdefault(subject, {})
         for head in range(ratios.shape[2]):
             sequence, stretch = np.unravel_index(np.argmax(ratios[..., head]), ratios.shape[:2])
@@ -111,9 +116,9 @@ class Tally:
             place = where["number"], head
             heads[place] = max(heads.get(place, row), row, key=excess)
             shown = self.traces.get(subject)
-            if ratios.shape[1] > 1 and (shown is None or excess(row) > excess(shown.row)):
-                along = (x[sequence, :, head].copy() for x in (errors, limits.limits))
-                self.traces[subject] = Trace(row, *along)
+            if shown is None or excess(row) > excess(shown.row):
+                output = min(sequence, self._along.shape[1] - 1)  # packed sequences share a row
+                self.traces[subject] = Trace(row, *self._along[:, output, :, head].copy())
 
     def heads(self, subject: str) -> list[Row]:
         """The worst place in each case and head that could be judged."""
@@ -164,13 +169,15 @@ def place_of(row: Row) -> str:
 
 
 def in_words(row: Row) -> str:
-    """One sentence on an `answer`."""
+    """A line on an `answer`, which starts with the verdict."""
     subject = row["subject"]
-    if not subject.startswith(("Your ", "The ")):
-        subject = f"The plan {subject}"
+    if subject.startswith(("Your ", "The ")):
+        subject = subject[0].lower() + subject[1:]
+    else:
+        subject = f"the plan {subject}"
     if row["safe"] is None:
-        return f"{subject} cannot be judged, as no true value is finite."
+        return f"Not judged: {subject}, as no true value is finite."
     worst = f"{number(row['error'])}, against a limit of {number(row['limit'])} ({place_of(row)})"
     if row.get("fails_in"):
-        return f"{subject} is safe alone, but not {row['fails_in']}. Alone, its worst is {worst}."
-    return f"{subject} is {'safe' if row['safe'] else 'not safe'}: its worst error is {worst}."
+        return f"Safe only alone: {subject} fails {row['fails_in']}. Alone, it reaches {worst}."
+    return f"{'Safe' if row['safe'] else 'Not safe'}: {subject}. Its worst error is {worst}."

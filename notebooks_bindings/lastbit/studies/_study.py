@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from lastbit._base.host import in_default_environment
 from lastbit._base.tabular import Row, as_html, as_text
 
-OPEN_ROWS = 12  # only the first table starts unfolded, and only if it is no longer
+OPEN_ROWS, OPEN_COLUMNS = 12, 8  # only the first table starts unfolded, and only if it is no larger
 MOST_ROWS = 250  # a longer one is only named
-_LINE = "display:block;margin:.4em 0"
+_VERDICTS = {"Safe": "#00704f", "Safe only alone": "#9a5b00", "Not safe": "#c01818"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,12 +54,13 @@ class Study:
     def _repr_html_(self) -> str:
         with matplotlib.style.context("default"):  # the host's may need LaTeX, or hide a label
             figures = [_figure(caption, figure) for caption, figure in self.figures().items()]
-        lines = (f'<b style="{_LINE}">{escape(line)}</b>' for line in self.finding.split("\n"))
+        lines = self.finding.split("\n")
+        shown = map(_line, lines) if len(lines) > 1 else [f"<b>{escape(self.finding)}</b>"]
         settings = (f"{key}: {json.dumps(x)}" for key, x in self.settings.items())
         source = f" of <code>lastbit.studies.{self.name}</code>" if self.name else ""
         parts = [
             f"<h2>{escape(self.title)}</h2>",
-            '<p class="finding">' + "\n".join(lines) + "</p>",
+            '<p class="finding">' + "\n".join(shown) + "</p>",
             *figures,
             f'<p class="method">{escape(self.method)}</p>',
             *(_table(*table, i == 0) for i, table in enumerate(self.tables.items())),
@@ -83,6 +84,14 @@ def study(function: Callable[Arguments, Study]) -> Callable[Arguments, Study]:
     return in_default_environment(named)
 
 
+def _line(text: str) -> str:
+    """A verdict at its start stands out."""
+    start, colon, rest = map(escape, text.partition(":"))
+    if start in _VERDICTS:
+        start = f'<b style="color:{_VERDICTS[start]}">{start}</b>'
+    return f'<span style="display:block;margin:.5em 0">{start}{colon}{rest}</span>'
+
+
 def _figure(caption: str, figure: Figure) -> str:
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "lastbit", "svg.fonttype": "path"}):
@@ -97,8 +106,8 @@ def _figure(caption: str, figure: Figure) -> str:
 def _table(name: str, rows: list[Row], first: bool) -> str:
     summary = escape(f"Table \N{LEFT DOUBLE QUOTATION MARK}{name}\N{RIGHT DOUBLE QUOTATION MARK}")
     if len(rows) > MOST_ROWS:
-        return f"<p>{summary} has {len(rows):,} rows: see <code>tables</code> in the data.</p>"
-    state = " open" if first and len(rows) <= OPEN_ROWS else ""
+        return f'<p class="method">{summary} has {len(rows):,} rows, which are in the data.</p>'
+    state = " open" if first and 0 < len(rows) <= OPEN_ROWS and len(rows[0]) <= OPEN_COLUMNS else ""
     return (
         f"<details{state}><summary>{summary}</summary>"
         f'<div style="overflow-x:auto">{as_html(rows)}</div></details>'

@@ -172,8 +172,8 @@ def test_a_plan_that_fails_in_a_combination_is_not_cleared():
     case = cases.gated_delta_rule(tokens=256, similarity=0.8, decay=0.001, beta_range=(0.5, 1))
     finding = studies.what_if(*plans, case=case, together=True).finding
     both = "chunk_size=128, inverse_method=newton_schulz"
-    assert finding.startswith(f"The plan {both} is not safe")
-    assert finding.count(f"is safe alone, but not within the plan {both}.") == 2
+    assert finding.startswith(f"Not safe: the plan {both}.")
+    assert finding.count(f" fails within the plan {both}.") == 2
 
 
 def test_plans_are_combined_wherever_they_do_not_clash():
@@ -207,7 +207,7 @@ def test_a_narrow_state_is_also_rounded_as_a_server_rounds_it():
     server = one(study, "answers", subject="rule=recurrent, state=bfloat16")
     assert not server["safe"]
     wider = {"state": "bfloat16", "chunk_size": 256}
-    assert "is safe alone, but not with its state rounded at every token" in (
+    assert "chunk_size=256 fails with its state rounded at every token" in (
         studies.gdn_cases([case], wider).finding
     )
     assert server["error"] > 2 * one(study, "answers", subject="state=bfloat16")["error"]
@@ -248,7 +248,7 @@ def test_a_kernels_fault_is_placed_in_its_packed_sequence():
 
     case = cases.gated_delta_rule(**SMALL) | {"cu_seqlens": np.array([0, 0, 30, 130])}
     study = studies.gdn_cases([case], kernel=kernel)
-    assert "Your GDN kernel is not safe" in study.finding
+    assert "Not safe: your GDN kernel." in study.finding
     assert study.finding.endswith("(case 1, sequence 2, head 1, tokens 64 to 99).")
 
 
@@ -299,7 +299,7 @@ def test_a_kernel_of_the_layer_is_judged_by_head_and_stretch(op):
     rows = select(study.tables["by head"], recipe="your kernel")
     [row] = [row for row in rows if row["error"] > row["limit"]]
     assert (row["head"], row["first_token"]) == (1, 64)
-    assert f"Your {op} kernel is not safe" in study.finding
+    assert f"Not safe: your {op} kernel." in study.finding
 
 
 def test_a_case_of_the_layer_brings_its_models_options():
@@ -382,7 +382,7 @@ def test_what_if_costs_the_plan_that_it_is_given(tmp_path):
         distance(out, lb.oracle.gated_delta_rule(**case)[0])
     )
     assert eager["differing_share"] == 0 < row["differing_share"]
-    assert study.finding.startswith("The plan operands=float16, chunk_size=32, inverse_method=")
+    assert study.finding.startswith("Safe: the plan operands=float16, chunk_size=32, inverse_")
     assert studies.what_if(plan, case=cases.to_torch(case)).tables == study.tables
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import platform
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
 
@@ -25,7 +25,6 @@ li { margin: .3rem 0 }
 figure { margin: 1.5rem 0; text-align: center }
 figure > div { overflow-x: auto }
 figure img { min-width: 44rem }
-.finding b { font-weight: 600 }
 #answer .finding { background: #f4f4f4; border-left: 4px solid #0072b2; padding: .4rem 1rem }
 figcaption, .method, summary { color: #555; font-size: .9rem }
 summary { cursor: pointer; margin: .4rem 0 }
@@ -58,8 +57,17 @@ def _link(key: str, study: Study) -> str:
 
 def as_html(report: Report) -> str:
     """The answer, the sections on the user's own things, and then the survey."""
+    said = report.sections["answer"].finding if "answer" in report.sections else ""
+
+    def page(key: str, study: Study) -> str:
+        """A section on the user's cases does not repeat the answer."""
+        if key.startswith("your_") and key != "your_plans":
+            lines = (line for line in study.finding.split("\n") if line not in said)
+            study = replace(study, finding="\n".join(lines))
+        return study._repr_html_()
+
     pages = {
-        key: f'<section id="{key}">\n{study._repr_html_()}\n</section>\n'
+        key: f'<section id="{key}">\n{page(key, study)}\n</section>\n'
         for key, study in steps(list(report.sections.items()), True, "plots")
     }
     yours = {key: x for key, x in report.sections.items() if key.startswith(("answer", "your_"))}
