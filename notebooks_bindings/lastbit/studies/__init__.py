@@ -1,7 +1,7 @@
 """Error-analysis studies: the sections of `lastbit report`, to be called on their own.
 
-Each runs on the CPU in seconds, needs no torch, and returns a `Study`, which a notebook shows as a
-finding, plots and tables. Where a study takes them:
+None needs a GPU or torch. Each returns a `Study`, which a notebook shows as a finding, plots and
+tables. Where a study takes them:
 
     case: Your own inputs: a dict of keywords as `lastbit.cases` makes them, or a loaded case file.
     cases: Several such cases, or the paths of case files, which are opened one at a time.

@@ -103,8 +103,9 @@ def gdn_gradients(
         )
         + ".",
         f"The inputs are {source}. The gradients are those that autograd finds through the chunked "
-        "rule for a random gradient of the output, each in its input's dtype. The errors in the "
-        "finding and the plot are relative L2 norms of the worst head, against the oracle.",
+        "rule for a random gradient of the output, each in its input's dtype. With narrow "
+        "operands, each product's result is stored in that format too. The errors in the finding "
+        "and the plot are relative L2 norms of the worst head, against the oracle.",
         settings | {"plans": spelled(PLANS), "seed": seed},
         {"errors": rows},
         {"Error of each gradient, in its worst head": partial(_draw, rows)},

@@ -176,7 +176,7 @@ def in_words(row: Row) -> str:
     else:
         subject = f"the plan {subject}"
     if row["safe"] is None:
-        return f"Not judged: {subject}, as no true value is finite."
+        return f"Not judged: {subject}, as HF eager's result or the truth is nowhere finite."
     worst = f"{number(row['error'])}, against a limit of {number(row['limit'])} ({place_of(row)})"
     if row.get("fails_in"):
         return f"Safe only alone: {subject} fails {row['fails_in']}. Alone, it reaches {worst}."

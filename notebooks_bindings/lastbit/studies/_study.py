@@ -23,21 +23,25 @@ _VERDICTS = {"Safe": "#00704f", "Safe only alone": "#9a5b00", "Not safe": "#c018
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Study:
-    """A finding, and the figures behind it."""
+    """A finding, and the figures behind it.
+
+    Attributes:
+        title, method: Text for people.
+        finding: A sentence, or a few on lines of their own, computed from the tables.
+        settings: The seed, and what else decides the inputs.
+        tables: Each is a list of dicts of plain values, as `pandas.DataFrame` takes it.
+        name: That of the function in `lastbit.studies` that makes it.
+        notes: The sentences of the finding that say what could not be judged.
+    """
 
     title: str
     finding: str
-    """A sentence, or a few on lines of their own, computed from the tables."""
     method: str
     settings: Row
-    """The seed, and what else decides the inputs."""
     tables: dict[str, list[Row]]
-    """Each is a list of dicts of plain values, as `pandas.DataFrame` takes it."""
     _plots: Mapping[str, Callable[[], Figure]] = field(default_factory=dict)
     name: str = field(default="", kw_only=True)
-    """That of the function in `lastbit.studies` that makes it."""
     notes: tuple[str, ...] = field(default=(), kw_only=True)
-    """The sentences of the finding that say what could not be judged."""
 
     def figures(self) -> dict[str, Figure]:
         """New matplotlib figures, by caption."""
@@ -48,7 +52,7 @@ class Study:
         for name, rows in self.tables.items():
             short = len(rows) <= 5 * OPEN_ROWS
             parts.append(as_text(rows) if short else f"tables[{name!r}] has {len(rows):,} rows.")
-        parts.append(textwrap.shorten(f"Settings: {json.dumps(self.settings)}", 2000))
+        parts.append(textwrap.shorten(f"Settings: {json.dumps(self.settings, default=str)}", 2000))
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
@@ -56,7 +60,7 @@ class Study:
             figures = [_figure(caption, figure) for caption, figure in self.figures().items()]
         lines = self.finding.split("\n")
         shown = map(_line, lines) if len(lines) > 1 else [f"<b>{escape(self.finding)}</b>"]
-        settings = (f"{key}: {json.dumps(x)}" for key, x in self.settings.items())
+        settings = (f"{key}: {json.dumps(x, default=str)}" for key, x in self.settings.items())
         source = f" of <code>lastbit.studies.{self.name}</code>" if self.name else ""
         parts = [
             f"<h2>{escape(self.title)}</h2>",
