@@ -40,6 +40,9 @@ struct Precisions {
   Format inverse = Format::float32;     ///< every matrix that the inverse method reads or stores
   Inverse method = Inverse::solve;
   Product product = Product::fma_chain;  ///< every matrix product
+  /// Lets the chunked rule take any result below 2^-126 as zero. Fast decay makes many such, and an
+  /// x86 core takes ten times as long over them. The bits are then no longer promised.
+  bool flush_subnormals = false;
 };
 
 /// Optional FP32 outputs of the chunked rule. C is the chunk size, and n counts the chunks of all

@@ -130,7 +130,8 @@ py::tuple simulate_gdn(py::handle rule_name, Record inputs, Record option_fields
                                         formats.choice<simulate::Format>("accumulate"),
                                         formats.choice<simulate::Format>("inverse"),
                                         formats.choice<simulate::Inverse>("inverse_method"),
-                                        formats.choice<simulate::Product>("product")};
+                                        formats.choice<simulate::Product>("product"),
+                                        formats.flag("flush_subnormals")};
   const Array state = empty(inputs["q"], state_shape(gdn_sizes(in)), DType::float32);
   const Array out = empty(inputs["q"], shape_of(in.v), float_dtype_or(dtype, in.q.dtype));
   simulate::Stages stages;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kernels/arith/exp.hpp"
+#include "kernels/cpu/common/flush.hpp"
 #include "kernels/cpu/gdn/gdn.hpp"
 #include "kernels/cpu/gdn/head.hpp"
 #include "kernels/cpu/inverse/triangular.hpp"
@@ -108,15 +109,18 @@ class Pipeline {
       chunk_number_ = first_chunk + c;
       splits_ = plan_.products.splits(head.number_in_batch(), c, head.length());
       load(head, start, tokens);
-      find_decays(orders.scan_width);
-      if (by_channel_) {
-        find_scores_by_channel();
-      } else {
-        find_scores();
+      {  // loads and stores of FP16 pass through subnormals, so they stay outside
+        const FlushSubnormals flush(precisions_.flush_subnormals);
+        find_decays(orders.scan_width);
+        if (by_channel_) {
+          find_scores_by_channel();
+        } else {
+          find_scores();
+        }
+        solve(orders.solve);
+        find_outputs();
+        update_state(plan_.products.last_update_term(head.number_in_batch()));
       }
-      solve(orders.solve);
-      find_outputs();
-      update_state(plan_.products.last_update_term(head.number_in_batch()));
       for (int i = 0; i < tokens; ++i) head.store_output(start + i, out_[i]);
       ticker.advance(1 / static_cast<double>(chunks));
     }

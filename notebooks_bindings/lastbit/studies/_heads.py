@@ -25,7 +25,9 @@ def plots(
 ) -> dict[str, Callable[[], Figure]]:
     """By caption. `noun` is what a head is called."""
     found: dict[str, Callable[[], Figure]] = {}
-    if cells := {name: rows for name in subjects if (rows := tally.heads(name))}:
+    judged = [name for name in subjects if name in tally.traces]
+    judged.sort(key=lambda name: excess(tally.traces[name].row) <= 1)  # the failures first
+    if cells := {name: tally.heads(name) for name in judged}:
         caption = f"The error at the worst place of each case and {noun}. A cross is over the limit"
         found[caption] = partial(_draw_map, cells, cases, noun)
     traces = {name: tally.traces[name] for name in cells}

@@ -25,7 +25,8 @@ def _matrices(inputs: Inputs) -> tuple[Array, list[Row]]:
     if "l" in inputs:
         l = inputs["l"].reshape(-1, *inputs["l"].shape[-2:]).astype(np.float32)
         return l, [{"matrix": i} for i in range(len(l))]
-    stages = simulate.gated_delta_rule_stages(**inputs)["l"]
+    # Beside the diagonal's ones, a subnormal entry counts for nothing.
+    stages = simulate.gated_delta_rule_stages(**inputs, flush_subnormals=True)["l"]
     lengths = [inputs["q"].shape[1]] * len(inputs["q"])
     if inputs.get("cu_seqlens") is not None:
         lengths = np.diff(inputs["cu_seqlens"]).tolist()

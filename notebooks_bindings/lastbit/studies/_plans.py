@@ -115,13 +115,15 @@ def failure_of(plan: Plan, failing: Mapping[str, Plan]) -> str | None:
 
 
 def answers(tally: Tally, plans: Mapping[str, Plan], asked: Sequence[Plan]) -> list[Row]:
-    """For each plan that was asked about, and each combination that fails though its parts pass.
-    The failures come first."""
+    """For each plan that was asked about, for a server's form of it that fails, and for each
+    combination that fails though its parts pass. The failures come first."""
     found = {name: _safety.answer(name, tally.heads(name)) for name in plans if plans[name]}
     failing = {name: plans[name] for name, row in found.items() if row["safe"] is False}
     rows = []
     for name, row in found.items():
-        if plans[name] in asked or (name in failing and not _explained(plans[name], failing)):
+        served = plans[name] in map(_as_served, asked)
+        telling = name in failing and (served or not _explained(plans[name], failing))
+        if plans[name] in asked or telling:
             fails_in = failure_of(plans[name], failing) if row["safe"] else None
             rows.append(row | {"safe": row["safe"] and not fails_in, "fails_in": fails_in})
     return sorted(rows, key=lambda row: (row["safe"] is True, bool(row["fails_in"])))
@@ -138,10 +140,12 @@ def truth(inputs: Inputs) -> Result:
     return result
 
 
-def run(inputs: Inputs, plan: Plan, dtype: str | None = "float32") -> Result:
+def run(inputs: Inputs, plan: Plan, dtype: str | None = "float32", flush: bool = False) -> Result:
     """By default the output stays in FP32: its last cast would hide every smaller error."""
     if plan.get("profile") != FLA_PROFILE:
-        return simulate.gated_delta_rule(**inputs, **plan, output_final_state=True, dtype=dtype)
+        return simulate.gated_delta_rule(
+            **inputs, **plan, output_final_state=True, dtype=dtype, flush_subnormals=flush
+        )
     if plan.keys() - {"profile", "rule"}:
         raise ValueError(f"plan: got {dict(plan)}, wanted at most a rule beside FLA's profile")
     rule = plan.get("rule", "chunked")
@@ -157,6 +161,18 @@ def _parts(result: Result) -> dict[str, Array]:
     """As a `Tally` takes them: the state stands as one token."""
     out, state = result
     return {"output": out, STATE: state.reshape(len(state), 1, state.shape[1], -1)}
+
+
+def can_flush(inputs: Inputs, true: Result) -> tuple[bool, Result]:
+    """Whether subnormals, which are slow, may be flushed to zero, and eager's result either way.
+
+    They may if eager is still accurate without them, wherever FP32 can hold the truth at all.
+    """
+    flushed = run(inputs, {}, flush=True)
+    pairs = zip(_parts(flushed).values(), _parts(true).values(), strict=True)
+    if all(_safety.is_within(1e-4, *pair) for pair in pairs):
+        return True, flushed
+    return False, run(inputs, {})
 
 
 def limits(tally: Tally, inputs: Inputs, true: Result, eager: Result) -> dict[str, Limits]:

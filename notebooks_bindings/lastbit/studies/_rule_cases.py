@@ -39,10 +39,11 @@ def places(inputs: Inputs) -> list[Row]:
 def _judge_results(
     tally: Tally, where: Row, inputs: Inputs, plans: dict[str, Plan], kernel: Kernel
 ) -> None:
-    eager = _plans.run(inputs, {})
-    limits = _plans.limits(tally, inputs, _plans.truth(inputs), eager)
+    flush, eager = _plans.can_flush(inputs, true := _plans.truth(inputs))
+    limits = _plans.limits(tally, inputs, true, eager)
     for name, plan in plans.items():
-        _plans.judge(tally, name, where, limits, _plans.run(inputs, plan) if plan else eager)
+        result = _plans.run(inputs, plan, flush=flush) if plan else eager
+        _plans.judge(tally, name, where, limits, result)
     for name, result in _kernel.results("gated_delta_rule", kernel, inputs).items():
         _plans.judge(tally, name, where, limits, result)
 

@@ -36,6 +36,18 @@ def _relative(gaps: Array, sizes: Array) -> Array:
     return np.where(np.isnan(errors), math.inf, errors)
 
 
+def _gaps(result: Array, true: Array) -> Array:
+    difference = result.astype(np.float64)
+    difference -= true
+    return _squares(difference)
+
+
+def is_within(error: float, result: Array, true: Array) -> bool:
+    """Whether every head and stretch is, but those that would be zero in FP32."""
+    sizes = _squares(true)
+    return bool(np.all((_gaps(result, true) <= error**2 * sizes) | (sizes < 2.0**-300)))
+
+
 def least_limit(dtype: str) -> float:
     return MARGIN * 2.0 ** -(PRECISIONS[dtype].bits + 1)  # of the typical error of one rounding
 
@@ -46,15 +58,10 @@ class Limits:
     def __init__(self, true: Array, eager: Array, dtype: str) -> None:
         self.true = true
         self.sizes = _squares(true)
-        own = _relative(self.gaps(eager), self.sizes)
+        own = _relative(_gaps(eager, true), self.sizes)
         self.limits = np.maximum(MARGIN * own, least_limit(dtype))
         self.unjudged = ~np.isfinite(self.limits)
         """Where the truth, or eager's own result, is not finite."""
-
-    def gaps(self, result: Array) -> Array:
-        difference = result.astype(np.float64)
-        difference -= self.true
-        return _squares(difference)
 
 
 class Trace(NamedTuple):
@@ -89,7 +96,7 @@ class Tally:
 
     def add(self, subject: str, where: Row, limits: Limits, result: Array) -> None:
         """`where` has the case's number and name, the part, and the result's first sequence."""
-        gaps = limits.gaps(result)
+        gaps = _gaps(result, limits.true)
         key = subject, where["number"], where["part"]
         self._sums[key] = self._sums.get(key, 0) + np.sum([gaps, limits.sizes], (1, 2))
         errors = _relative(gaps, limits.sizes)

@@ -118,8 +118,8 @@ def _finding(rows: list[Row], answers: list[Row], cast: float) -> list[str]:
     mixed = [row["subject"] for row in answers if row["fails_in"]]
     unsafe = [row for row in select(answers, safe=False) if not row["fails_in"]]
     words = [
-        f"Of {len(answers)} plans, {len(select(answers, safe=True))} are safe in every combination "
-        f"that was run, and {len(unsafe)} are not safe. {beside}"
+        f"Of {len(answers)} plans, {len(select(answers, safe=True))} are safe on these inputs in "
+        f"every combination that was run, and {len(unsafe)} are not safe. {beside}"
     ]
     if unsafe:
         words.append(_safety.in_words(max(unsafe, key=_safety.excess)))

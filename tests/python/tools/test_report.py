@@ -299,6 +299,15 @@ def test_the_answer_names_the_layer_head_and_tokens_of_a_late_failure(quick):
     assert "a sample" not in found["your_inverse"]["finding"]
 
 
+def test_generated_inputs_do_not_clear_a_plan_that_fails_on_your_cases(quick):
+    case = cases.gated_delta_rule(tokens=70, key_size=32, magnitude=1e5)  # past FP16's range
+    cases.save("case", "gated_delta_rule", case)
+    assert quick("--out out --cases case --plan operands=float16 --no-survey") == 0
+    found = json.loads(Path("out/report.json").read_text())["sections"]
+    assert found["answer"]["finding"].startswith("Not safe: the plan operands=float16.")
+    assert found["your_plans"]["finding"].startswith("Safe here, but not on your cases")
+
+
 def test_a_case_with_channel_gates_has_no_section_on_the_inverse(quick):
     cases.save("case", "gated_delta_rule", cases.gated_delta_rule(tokens=3, channel_gates=True))
     assert quick("--out out --cases case --no-survey") == 0

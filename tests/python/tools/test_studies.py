@@ -213,6 +213,21 @@ def test_a_narrow_state_is_also_rounded_as_a_server_rounds_it():
     assert server["error"] > 2 * one(study, "answers", subject="state=bfloat16")["error"]
 
 
+@pytest.mark.parametrize("magnitude", [1, 1e-37])
+def test_subnormals_are_flushed_only_where_they_do_not_count(magnitude):
+    case = cases.gated_delta_rule(**SMALL, decay=2, magnitude=magnitude)
+    row = one(studies.gdn_cases([case], {"chunk_size": 32}), "errors", plan="chunk_size=32")
+    out, _ = lb.simulate.gated_delta_rule(**case, chunk_size=32, dtype="float32")
+    true, _ = lb.oracle.gated_delta_rule(**case)
+    assert row["output_error"] == pytest.approx(distance(out, true))
+
+
+def test_flushing_leaves_the_subnormals_of_fp16_alone():
+    case = cases.gated_delta_rule(**SMALL, decay=2, magnitude=1e-5, dtype="float16")
+    flushed, _ = lb.simulate.gated_delta_rule(**case, flush_subnormals=True)
+    lb.assert_bit_equal(flushed, lb.simulate.gated_delta_rule(**case)[0])
+
+
 def test_gradients_are_as_accurate_as_their_dtype_allows():
     study = studies.gdn_gradients(cases.gated_delta_rule(**SMALL))
     rows = select(study.tables["errors"], plan="HF eager")

@@ -128,12 +128,18 @@ def _answer(done: Mapping[str, Study], asked: Request) -> Study | None:
 
 
 def finished(done: dict[str, Study], asked: Request) -> dict[str, Study]:
-    """With what one section takes from another: the answer first, and the heads on the map."""
+    """With what one section takes from another, and with the answer first."""
     if "gdn_map" in done and asked.cases[RULE]:
         study = done["gdn_map"]
         dots = partial(_map.draw, study.tables["errors"], done["your_gdn"].tables["heads"])
         caption = "Your heads as dots on that map, by each case's first sequence"
         done = done | {"gdn_map": replace(study, _plots={**study._plots, caption: dots})}
+    if "your_plans" in done:
+        finding = done["your_plans"].finding
+        for row in select(done["your_gdn"].tables["answers"], safe=False):
+            plan = f": the plan {row['subject']}."
+            finding = finding.replace(f"Safe{plan}", f"Safe here, but not on your cases{plan}")
+        done = done | {"your_plans": replace(done["your_plans"], finding=finding)}
     answer = _answer(done, asked)
     return ({"answer": answer} if answer else {}) | done
 

@@ -18,6 +18,7 @@ class Precisions(NamedTuple):
     inverse: str
     inverse_method: str
     product: str
+    flush_subnormals: bool
 
 
 def _simulate(
@@ -32,6 +33,7 @@ def _simulate(
     inverse: str = "float32",
     inverse_method: str = "solve",
     product: str = "fma_chain",
+    flush_subnormals: bool = False,
     initial_state: Array | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Array | None = None,
@@ -44,7 +46,7 @@ def _simulate(
         rule,
         on_cpu(inputs._replace(initial_state=initial_state, cu_seqlens=offsets)),
         GdnOptions(use_qk_l2norm_in_kernel, scale, chunk_size, profile),
-        Precisions(state, operands, accumulate, inverse, inverse_method, product),
+        Precisions(state, operands, accumulate, inverse, inverse_method, product, flush_subnormals),
         None if dtype is None else dtype_name(dtype),
         with_stages,
     )
@@ -73,6 +75,8 @@ def gated_delta_rule(
         inverse_method: How U and W are found.
         product: "fma_chain", or "tensor_core" for the sums of Hopper's tensor core in every matrix
             product. That needs narrow `operands`.
+        flush_subnormals: Lets the chunked rule take any result below 2^-126 as zero. Under fast
+            decay that is up to ten times as quick on x86, and the bits are no longer promised.
         dtype: The output's; q's by default.
         initial_state, use_qk_l2norm_in_kernel, cu_seqlens, scale, profile: As in the twin.
     """
