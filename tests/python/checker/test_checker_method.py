@@ -98,6 +98,16 @@ def test_a_kernel_is_held_to_its_own_class_unless_another_is_asked_for():
     ).assert_ok()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_one_rounding_that_a_group_of_heads_shares_is_no_bias(dtype):
+    op = op_for("gated_delta_rule", {"sizes": 16})
+    fn = gdn.kernel(norm=gdn.narrow_l2norm)
+    settings = {"dtype": dtype, "rows": 1, "heads": 64, "grouping": "all", "tokens": 1}
+    for draw in range(4):
+        trial = op.case(settings | {"state": "none", "draw": draw})
+        replay(cases.Case(op.name, "", trial.inputs, {"trial": trial.notes()}), fn).assert_ok()
+
+
 def test_an_edge_off_the_ladder_is_bisected():
     def fn(q, k, cos, sin):
         q_out, k_out = lb.rope(q, k, cos, sin)

@@ -1,13 +1,10 @@
 """The checker on sound kernels and imitations of faulty ones. `python -m zoo` gives the rates."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 import zoo
 from lastbit.checker import replay
+from zoo.__main__ import main
 
 # Of the GDN kernels, which cost most, CI takes these.
 CHOSEN = {
@@ -45,6 +42,13 @@ def test_a_fault_is_named_and_its_case_fails_alone(specimen):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["--quick", "--faulty", "--sound", *map(str, range(20))]])
-def test_no_false_alarm_on_any_seed_and_no_fault_missed(flags):
-    subprocess.run([sys.executable, "-m", "zoo", *flags], cwd=Path(__file__).parents[1], check=True)
+def test_no_false_alarm_on_any_seed_and_no_fault_missed():
+    assert main([]) == 0
+
+
+def test_a_logged_run_is_taken_up_where_it_stopped(tmp_path, capsys):
+    flags = ["--quick", "--only", "tri_inverse-solve", "--log", str(tmp_path / "log"), "--sound"]
+    assert main([*flags, "0"]) == main([*flags, "0", "1"]) == 0
+    printed = capsys.readouterr().out
+    assert (printed.count("seed 0"), printed.count("seed 1")) == (1, 1)
+    assert "'sound runs': 2" in printed

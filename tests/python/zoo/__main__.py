@@ -1,10 +1,14 @@
 """Prints the checker's false-alarm rate and catch rate: `python -m zoo`, from tests/python."""
 
 import argparse
+import itertools
+import json
+import os
 import re
 import sys
 import time
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import torch
 
@@ -26,32 +30,58 @@ def sharing_order(specimen):
     return specimen.op, str([specimen.options.get(name) for name in shared])
 
 
-def main(argv=None):
+def parsed(argv):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sound", type=int, nargs="*", default=range(3), metavar="SEED")
-    parser.add_argument("--faulty", type=int, nargs="*", default=[0], metavar="SEED")
-    parser.add_argument("--quick", action="store_true", help="run the quick check")
-    parser.add_argument("--only", default="", metavar="REGEX", help="picks kernels by op-name")
-    parser.add_argument("--verdicts", action="store_true", help="print every verdict")
-    arguments = parser.parse_args(argv)
-    torch.set_num_threads(1)
+    add = parser.add_argument
+    add(
+        "--sound", type=int, nargs="*", metavar="SEED", help="default: 0 to 2, and 0 to 19 if quick"
+    )
+    add("--faulty", type=int, nargs="*", default=[0], metavar="SEED", help="default: 0")
+    add("--quick", action="store_true", help="run only the quick check")
+    add("--default", action="store_true", help="run only the default check")
+    add("--only", default="", metavar="REGEX", help="picks kernels by op-name")
+    add("--log", type=Path, metavar="FILE", help="keeps each run's counts, and skips those it has")
+    add("--verdicts", action="store_true", help="print every verdict")
+    return parser.parse_args(argv)
+
+
+def runs(arguments):
+    """Each kernel, seed and `quick`. Seed by seed, so that a run which is cut short is of use."""
+    found = []
+    for quick in [arguments.quick] if arguments.quick != arguments.default else [True, False]:
+        seeds = range(20 if quick else 3) if arguments.sound is None else arguments.sound
+        found += itertools.product(SOUND, seeds, [quick])
+        found += itertools.product(FAULTY, arguments.faulty, [quick])
+    found = [run for run in found if re.search(arguments.only, str(run[0]))]
+    return sorted(found, key=lambda run: (run[1], not run[2], sharing_order(run[0])))
+
+
+def checked(specimen, seed, quick, title, show):
+    start = time.process_time()
+    verdict = specimen.check(seed=seed, quick=quick)
+    counts = counts_for(specimen, verdict)
+    amiss = counts.get("false alarms") or counts.get("named") == 0
+    names = [f"{finding.kind}: {finding.name}" for finding in verdict.findings]
+    seconds = time.process_time() - start
+    print(f"{'AMISS ' if amiss else ''}{title}, {seconds:.1f} s: {names or 'pass'}", flush=True)
+    if amiss or show:
+        print(verdict, flush=True)
+    return counts
+
+
+def main(argv=None):
+    arguments = parsed(argv)
+    log = arguments.log or Path(os.devnull)
     totals = defaultdict(Counter)
-    for seed in sorted({*arguments.sound, *arguments.faulty}):
-        chosen = SOUND * (seed in arguments.sound) + FAULTY * (seed in arguments.faulty)
-        for specimen in sorted(chosen, key=sharing_order):
-            if not re.search(arguments.only, str(specimen)):
-                continue
-            start = time.process_time()
-            verdict = specimen.check(seed=seed, quick=arguments.quick)
-            counts = counts_for(specimen, verdict)
-            totals[specimen.op].update(counts)
-            amiss = counts.get("false alarms") or counts.get("named") == 0
-            names = [f"{finding.kind}: {finding.name}" for finding in verdict.findings]
-            seconds = time.process_time() - start
-            mark = "AMISS " if amiss else ""
-            print(f"{mark}{specimen}, seed {seed}, {seconds:.1f} s: {names or 'pass'}", flush=True)
-            if amiss or arguments.verdicts:
-                print(verdict, flush=True)
+    with log.open("a") as file:
+        done = dict(map(json.loads, log.read_text().splitlines()))
+        for specimen, seed, quick in runs(arguments):
+            kind = "faulty" if specimen.faults else "sound"
+            title = f"{kind} {specimen}, {'quick' if quick else 'default'}, seed {seed}"
+            if title not in done:
+                done[title] = checked(specimen, seed, quick, title, arguments.verdicts)
+                print(json.dumps([title, done[title]]), file=file, flush=True)
+            totals[specimen.op].update(done[title])
     for op, counts in totals.items():
         print(f"{op}: {dict(counts)}")
     total = sum(totals.values(), Counter())
@@ -61,4 +91,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     sys.exit(main())

@@ -43,11 +43,13 @@ def bias_of(
     """None if the result is too small to tell a bias from chance. Unless it is the `first` of its
     kind, whose limit a verdict states, also None if the factor is well within any limit."""
     op, inputs = reference.op, reference.trial.inputs
-    # The roundings of one token of one head reach all of its lanes, so it is one sample.
+    # The roundings of one token of one head reach all of its lanes, and those of a key head reach
+    # its whole group, so that is one sample.
     tokens = op.extent(inputs, "t")
     if "t" not in op.axes_of(name, inputs):
         tokens = min(tokens, _REMEMBERED_TOKENS)
-    samples = op.extent(inputs, "b") * op.extent(inputs, "h") * tokens
+    grouped = any("g" in op.axes_of(n, inputs) for n, x in inputs.items() if hasattr(x, "shape"))
+    samples = op.extent(inputs, "b") * op.extent(inputs, "g" if grouped else "h") * tokens
     if is_gradient := name.startswith(GRADIENT):
         samples = min(samples // _SHARED_TOKENS, wanted.size)
     if samples < _LEAST_SAMPLES or not (factor := gain(got, wanted)):
