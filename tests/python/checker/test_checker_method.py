@@ -267,6 +267,18 @@ def test_like_takes_a_models_shapes(op, fn, sizes, heads):
     assert found == [("bfloat16",), (sizes,), heads]
 
 
+@pytest.mark.parametrize(
+    ("config", "sizes", "heads"),
+    [
+        ({"model_type": "gptj", "n_embd": 4096, "n_head": 16, "rotary_dim": 64}, (256, 64), 16),
+        ({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, (256, 256), 8),
+    ],
+)
+def test_like_reads_old_keys_and_a_models_defaults(config, sizes, heads):
+    contract = op_for("rope", {"like": config}).contract
+    assert (contract.sizes, contract.heads[0]) == ((sizes,), heads)
+
+
 def test_the_callers_torch_settings_leave_the_bounds_alone():
     op = op_for("gated_delta_rule", {"sizes": 8, "seed": 9})
     trial = op.case({"backward": "yes", "tokens": 5, "state": "none"})

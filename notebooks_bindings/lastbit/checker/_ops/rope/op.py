@@ -98,7 +98,11 @@ class Rope(Op):
     @classmethod
     def like(cls, config: ConfigLike) -> dict[str, object]:
         model = text_model(config)
-        fields = {**model.family.defaults, **model.fields}
+        old_keys = {"n_head": "num_attention_heads", "n_embd": "hidden_size"}
+        fields = {
+            **model.family.defaults,
+            **{old_keys.get(k, k): x for k, x in model.fields.items()},
+        }
         kinds = fields.get("layer_types") or ["full_attention"]
         layer_type = "full_attention" if "full_attention" in kinds else kinds[0]
         width = read_rope_config(config, layer_type).width
