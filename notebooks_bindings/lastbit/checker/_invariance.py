@@ -120,6 +120,7 @@ def invariance_of(kernel: Kernel, outcomes: Sequence[Outcome]) -> Invariance:
         and o.trial.layout == "dense"
         and not (o.trial.backward or o.trial.cuts)
         and o.trial.elements <= _MAX_ELEMENTS
+        and kernel.op.worth_more_calls(o.trial)
     ]
     ways = {"batching": _rows, "packing": _sequences, "splitting": _splits}
     changes = {way: _first_change(kernel, wholes, experiments) for way, experiments in ways.items()}

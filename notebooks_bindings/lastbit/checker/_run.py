@@ -41,7 +41,7 @@ class Run:
         outcomes = [o for o in singles if o] + [self.kernel.call(trial) for trial in own]
         # Backwards, so that each case follows another one than before, and meets what that left.
         for outcome in reversed(outcomes):
-            if outcome.trial.layout != "far":
+            if op.worth_more_calls(outcome.trial):
                 repeat(self.kernel, outcome, _EXTRA_REPEATS if outcome is outcomes[0] else 1)
         if outcomes[0].problem:  # nothing can be learnt from harder cases yet
             return outcomes

@@ -275,7 +275,8 @@ def test_like_takes_a_models_shapes(op, fn, sizes, heads):
     ],
 )
 def test_like_reads_old_keys_and_a_models_defaults(config, sizes, heads):
-    contract = op_for("rope", {"like": config}).contract
+    contract = op_for("rope", {"like": config | {"torch_dtype": "float16"}}).contract
+    assert contract.dtypes == ("float16",)
     assert (contract.sizes, contract.heads[0]) == ((sizes,), heads)
 
 

@@ -23,6 +23,8 @@ ConfigLike: TypeAlias = HfConfig | Fields | str | os.PathLike[str]
 MAX_FILE_BYTES = 16 << 20
 # Their nulls mean a model without RoPE, hidden_size / num_attention_heads, and False.
 _NULL_MATTERS = ("rope_theta", "head_dim", "truncate")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+"""Many a config has them only at its top level."""
 _TEXT_KEYS = ("text_config", "thinker_config", "llm_config", "language_config")
 
 
@@ -45,7 +47,9 @@ def text_model(config: ConfigLike) -> TextModel:
         key = next((key for key in _TEXT_KEYS if fields.get(key) is not None), None)
         if key is not None:
             config = fields[key]
-            fields = _fields_of(config, key)
+            outer, fields = fields, _fields_of(config, key)
+            if not any(map(fields.get, _DTYPE_KEYS)):
+                fields = {**fields, **{name: outer[name] for name in _DTYPE_KEYS if name in outer}}
             model_type = _model_type(fields, model_type)
     nulls = frozenset(key for key, value in fields.items() if value is None)
     built = not isinstance(config, Mapping | str | os.PathLike)

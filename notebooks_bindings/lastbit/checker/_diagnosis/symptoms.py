@@ -126,15 +126,15 @@ def sees_the_future(examination: Examination, outcome: Outcome) -> Label | None:
 
 
 def truncation(examination: Examination, outcome: Outcome) -> Label | None:
-    """Whether a 16-bit result nearly always has the value below, where rounding goes up."""
+    """Whether a 16-bit result is nearly always the true one cut toward zero."""
     for name, truth in examination.op.reference(outcome.trial).truth.items():
         got = outcome.results.get(name)
         if got is None or got.itemsize != 2 or got.shape != truth.shape:
             continue
         nearest = truth.astype(np.float32).astype(got.dtype)
         up = np.abs(nearest.astype(np.float64)) > np.abs(truth)
-        below = nearest.view(np.uint16)[up] - 1
-        if len(below) >= 64 and np.mean(got.view(np.uint16)[up] == below) > 0.95:
+        is_cut = got.view(np.uint16) == nearest.view(np.uint16) - up
+        if up.sum() >= 64 and is_cut[up].mean() > 0.95 and is_cut.mean() > 0.95:
             text = f"{name} is cut toward zero, not rounded to nearest, so its errors add up"
             return Label("rounding", "truncation", text)
     return None

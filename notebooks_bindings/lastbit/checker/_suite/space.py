@@ -21,7 +21,7 @@ LARGE = 45_000
 """No two settings are crossed above this cost."""
 LARGEST = 300_000
 FIRST_CROSSED_DRAW = 2
-_QUICK = 2500
+_QUICK = 3200
 _LONGEST_NAME = 4
 _RANDOM_CASES = 96
 _ALONE = frozenset(("nan", "large_offsets"))
@@ -141,7 +141,8 @@ class Space:
         for regime in self.regimes[1:]:
             wanted += [{**regime, name: value} for name, value in self._crossed(regime)]
         wanted += self.extras
-        limit = max(_QUICK, 3 * self._cost_fitted({})) if quick else LARGEST
+        least = self._cost_fitted({})  # it is large where the contract fixes the heads
+        limit = LARGEST if not quick else _QUICK if least <= SMALL else 3 * least
         cases = [case for case in map(self.fitted, wanted) if case and self.cost(case) <= limit]
         distinct = {tuple(self.departures(case).items()): None for case in [{}, *cases]}
         return [dict(items) for items in distinct]
