@@ -102,6 +102,23 @@ def test_nothing_is_copied_between_the_ops(device):
     assert not names & {"aten::copy_", "aten::clone", "aten::repeat_interleave", "aten::sigmoid"}
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3", "gemma3_text"])
+def test_attention_gets_eagers_strides(monkeypatch, device, family):
+    model, strides = build(family, device), []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def spy(q, k, *args, **keywords):
+        strides.append((q.stride(), k.stride()))
+        return attend(q, k, *args, **keywords)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    decoded(model, batch=1)
+    expected, strides[:] = list(strides), []
+    with lb.patch(model, profile=HOPPER) as p:
+        decoded(model, batch=1)
+    assert (strides, len(strides)) == (expected, p.layer_calls["norm_rope"])
+
+
 @torch.no_grad()
 def generated(model, **options):
     """With padding on the left of one row."""

@@ -99,6 +99,18 @@ def _test_shape(x: Tensor, letters: str, keep_ones: bool) -> tuple[int, ...]:
     )
 
 
+def _in_order(y: Tensor, order: Order) -> Tensor:
+    """Even the stride of an axis of size 1 counts, as libraries may pick a kernel by it."""
+    strides, size = [0] * y.ndim, 1
+    for axis in reversed(order):
+        strides[axis], size = size, size * y.shape[axis]
+    if y.stride() == tuple(strides):
+        return y
+    if y.permute(order).is_contiguous():
+        return y.as_strided_(y.shape, strides)
+    return laid_out(y, order, y.device)
+
+
 def same_bits(actual: Tensors, expected: Tensors) -> bool:
     return len(actual) == len(expected) and all(
         (x.dtype, x.shape) == (y.dtype, y.shape) and compare(x, y).equal
@@ -145,10 +157,7 @@ class OpSwap(Swap):
 
     def arranged(self, results: Tensors, orders: Sequence[Order]) -> Tensors:
         """With eager's strides, since torch picks the order of later sums from them."""
-        return [
-            y if y.permute(order).is_contiguous() else laid_out(y, order, y.device)
-            for y, order in zip(results, orders, strict=True)
-        ]
+        return [_in_order(y, order) for y, order in zip(results, orders, strict=True)]
 
     def in_graph(self, results: Tensors, tensors: Tensors) -> Tensors:
         """In a compiled graph, served and eager results must have one layout."""
