@@ -11,12 +11,16 @@ from lastbit._base.arrays import Array
 from lastbit._base.compare import compare
 from lastbit._base.foreign import Keywords
 from lastbit._ops.registry import SPECS
+from lastbit._ops.rope.operators import Recipe
 
 from . import case_file
 from .case_file import Case
 
 RESULTS = "results"
 """The folder, within a capture, of what each call returned."""
+
+_VECTORS = ("weight", "q_weight", "k_weight", "inv_freq")
+_STATES = ("initial_state", "state")
 
 Arrays: TypeAlias = dict[str, Array]
 
@@ -33,6 +37,19 @@ def _rotated_by_tokens(case: Case, name: str, x: Array) -> Array:
 
 def _for_rope(given: Keywords) -> Keywords:
     return given | {name: given[name][:, :, 0] for name in ("cos", "sin")} | {"unsqueeze_dim": 2}
+
+
+def _positions_by_tokens(case: Case, name: str, x: Array) -> Array:
+    """M-RoPE's three positions of a token go on the last axis."""
+    if name != "position_ids":
+        return _rotated_by_tokens(case, name, x)
+    by_axes = np.broadcast_to(x, (len(x) if x.ndim == 3 else 1, len(case.inputs["q"]), x.shape[-1]))
+    return np.moveaxis(by_axes, 0, -1)[:, :, None]
+
+
+def _for_positions(given: Keywords) -> Keywords:
+    by_axes = np.moveaxis(given["position_ids"][:, :, 0], -1, 0)
+    return given | {"position_ids": by_axes if len(by_axes) > 1 else by_axes[0], "unsqueeze_dim": 2}
 
 
 def _rule_by_tokens(case: Case, name: str, x: Array) -> Array:
@@ -62,7 +79,7 @@ def _gates_start(given: Keywords) -> Arrays:
 
 
 def _weights(given: Keywords) -> Arrays:
-    return {name: x[None] for name, x in given.items() if "weight" in name and x is not None}
+    return {name: given[name][None] for name in _VECTORS if given.get(name) is not None}
 
 
 class _Op(NamedTuple):
@@ -94,10 +111,12 @@ OPS = {
     ),
     "gated_rms_norm": _Op(("x", "gate"), ("out",), 4),
     "norm_rope": _Op(("q", "k", "cos", "sin"), ("q", "k"), 4, _rotated_by_tokens, _for_rope),
+    "rope_positions": _Op(
+        ("q", "k", "position_ids"), ("q", "k"), 4, _positions_by_tokens, _for_positions
+    ),
     "rope": _Op(("q", "k", "cos", "sin"), ("q", "k"), 4, _rotated_by_tokens, _for_rope),
 }
 """In the order in which a layer runs them."""
-_STATES = ("initial_state", "state")
 
 
 class Run(NamedTuple):
@@ -129,6 +148,7 @@ class Run(NamedTuple):
         recipe = case_file.captured_recipe(self.first) or {}
         given = case_file.with_recipe(op.for_oracle(self.first.inputs), recipe)
         known = inspect.signature(oracle).parameters.keys() - {"cu_seqlens"}
+        known |= {*recipe, *(Recipe._fields if "recipe" in known else ())}
         true = oracle(**{name: x for name, x in given.items() if name in known}, progress=False)
         if self.first.op == "causal_conv1d":
             true = true.swapaxes(1, 2)

@@ -22,6 +22,7 @@ from lastbit._evidence.runs import RESULTS
 from lastbit._ops.registry import SPECS
 from lastbit._ops.rope.operators import Recipe
 
+from .capture_positions import TableOrigins
 from .patch.binding import Binder, is_bound
 from .patch.gdn_swap import is_rule, is_rule_or_kda
 from .patch.layer import POLICIES, Layers, Policy
@@ -115,6 +116,7 @@ class _Recorder:
         self.paths: list[Path] = []
         self.counts: Counter[str] = Counter()
         self.running = threading.local()
+        self.origins = TableOrigins()
 
     def labels(self) -> list[str | None]:
         """Those of the layers that this thread is in. DeepSeek's attention holds others."""
@@ -163,6 +165,11 @@ class _Recorder:
                 return
         _write_results(file, arrays)
 
+    def save_positions(self, case: Case, arguments: tuple[object, ...]) -> bool:
+        """Saves a call of RoPE again, with the positions that its tables came from."""
+        found = self.origins.case(case, arguments)
+        return bool(found and self.save("rope_positions", lambda: found))
+
     def save_layer_op(
         self,
         op: str,
@@ -184,10 +191,13 @@ class _Recorder:
         def listener(*args: object, **keywords: object) -> object:
             # Before the call, which may overwrite the state.
             case = self.save(op, functools.partial(read, *args, **keywords)) if active else None
-            file = self.results_file() if case and self.results else None
+            files = [self.results_file()] if case else []
+            if case and op == "rope" and self.save_positions(case, (*args, *keywords.values())):
+                files.append(self.results_file())
             returned = original(*args, **keywords)
-            if case and file:
-                self.save_results(case, returned, file)
+            if case and self.results:
+                for file in files:
+                    self.save_results(case, returned, file)
             return returned
 
         site.namespace[site.name] = listener
@@ -235,7 +245,7 @@ def capture(
         results: Also save what each call returned, in `results/` under the same name, for
             `lastbit.diff_captures`.
         layer_ops: Also save the calls of the convolution, the gates, the gated norm, the norms of q
-            and k with their RoPE, and the rule with a gate for each channel.
+            and k with their RoPE, RoPE from positions, and the rule with a gate for each channel.
 
     Yields:
         A list that grows with the path of each file written.
@@ -262,6 +272,7 @@ def capture(
     with ExitStack() as undo:
         if layer_ops:
             _listen_to_layer_ops(model, recorder, undo)
+            recorder.origins.watch(model, undo)
         sites: dict[tuple[int, str], _Site] = {}
         for layer, label in labels.items():
             undo.enter_context(recorder.watching(layer, label))

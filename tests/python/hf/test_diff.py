@@ -7,6 +7,7 @@ import torch
 
 import lastbit as lb
 from lastbit._cli import main
+from lastbit._ops.registry import SPECS
 from small_models import build, decoded, logits
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -129,6 +130,7 @@ def test_rope_is_lined_up_by_tokens_and_graded(tmp_path):
     assert lb.diff_captures(tmp_path / "a", tmp_path / "b") is None
 
 
+ROPES = ["rope", "rope_positions"]
 LAYER_OPS = ["causal_conv1d", "gdn_gates", "gated_delta_rule", "gated_rms_norm"]
 
 
@@ -145,10 +147,10 @@ def test_the_layers_ops_are_captured_on_request(tmp_path, family):
         lb.assert_bit_equal(decoded(model, 2), expected)
     assert [type(x) for x in model.modules()] == classes
     cases = [lb.cases.load(path) for path in paths]
-    in_attention = {"qwen3_5_text": ["rope", "norm_rope"], "olmo_hybrid": ["rope"]}.get(family, [])
+    in_attention = {"qwen3_5_text": [*ROPES, "norm_rope"], "olmo_hybrid": ROPES}.get(family, [])
     assert [case.op for case in cases] == (LAYER_OPS + in_attention) * 3
     for path, case in zip(paths, cases, strict=True):
-        true = getattr(lb.oracle, case.op)(**case.inputs | case.notes["recipe"])
+        true = SPECS[case.op].oracle(**case.inputs | case.notes["recipe"])
         results = safetensors.numpy.load_file(tmp_path / "results" / path.name)
         first = next(results[name] for name in ("out", "g", "q") if name in results)
         assert lb.compare(first, true[0] if isinstance(true, tuple) else true).rel_l2_error < 1e-4
@@ -178,6 +180,7 @@ def test_a_generation_lines_up_with_one_pass_in_every_op(tmp_path):
         ("gdn_gates", "beta", (1, 4, 3), 3),
         ("gated_rms_norm", "out", (1, 4, 2, 9), 2),
         ("norm_rope", "k", (1, 1, 4, 9), 1),
+        ("rope_positions", "q", (1, 3, 4, 9), 3),
     ],
 )
 def test_each_op_is_blamed_and_graded(tmp_path, capsys, op, array, index, head):
@@ -197,6 +200,20 @@ def test_each_op_is_blamed_and_graded(tmp_path, capsys, op, array, index, head):
     assert found.errors[1] < 1e-6
     assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
     assert f"at {op}: row 1, token 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["glm", "gemma3_text"])
+def test_a_wrong_position_is_found_in_a_models_own_recipe(tmp_path, family):
+    model, positions = build(family, dtype=torch.float32), torch.arange(9)[None]
+    for name in "ab":
+        with lb.capture(model, tmp_path / name, results=True, layer_ops=True):
+            model(torch.arange(3, 12)[None], position_ids=positions)
+        positions[0, 5:] += 1
+    for file in tmp_path.glob("*/*.norm_rope.*"):  # whose tables would be named first
+        file.unlink()
+    found = lb.diff_captures(tmp_path / "a", tmp_path / "b")
+    assert (found.op, found.array, found.token) == ("rope_positions", "position_ids", 5)
+    assert max(found.errors) < 1e-6
 
 
 def test_a_stale_weight_is_an_input_that_differs(tmp_path):
