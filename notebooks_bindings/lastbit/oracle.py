@@ -1,9 +1,9 @@
-"""The mathematics of each op, from its definition, in double or wider arithmetic.
+"""The mathematics of each op, from its definition, in FP64 or wider arithmetic.
 
 The oracles share no arithmetic with the twins. They compute on the CPU, and their results, which
 carry no autograd graph, come back on the device that the inputs were on. Unless noted, each takes:
 
-    precision: Significant bits of the working arithmetic: 53 (double), 113, 256 or 512.
+    precision: Significant bits of the working arithmetic: 53 (FP64), 113, 256 or 512.
     dtype: What the result is rounded to, once and to nearest even; float64 by default.
     estimate_error: Run again at the next precision, and return an `Estimate`.
     progress: True shows a bar once a run is long, False shows nothing, and a function is called

@@ -24,14 +24,19 @@ VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """The inputs of one call of an op."""
+    """The inputs of one call of an op.
+
+    Attributes:
+        op: The op's name.
+        label: Free text. In a captured case it is the layer's name.
+        inputs: The call's keywords, with contiguous NumPy arrays.
+        notes: What the writer adds. The checker keeps here how to replay a failure.
+    """
 
     op: str
     label: str
     inputs: Keywords = field(repr=False)
-    """The call's keywords, with contiguous NumPy arrays."""
     notes: Keywords = field(default_factory=dict, repr=False)
-    """What the writer adds: the checker keeps here how to replay a failure."""
 
 
 def captured_recipe(case: Case) -> Keywords | None:

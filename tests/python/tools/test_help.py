@@ -32,6 +32,12 @@ def test_help_names_no_private_module():
     assert {name: paths for name, x in MEMBERS.items() if (paths := private_paths(x))} == {}
 
 
+def test_every_public_name_has_a_docstring():
+    # A dataclass or a named tuple that has none is given its signature as one.
+    bare = [name for name, x in MEMBERS.items() if re.match(r"$|\w+\(\w+[,:]", x.__doc__ or "")]
+    assert bare == []
+
+
 def test_a_public_name_is_still_pickled_by_its_name():
     assert [name for name, x in MEMBERS.items() if pickle.loads(pickle.dumps(x)) is not x] == []
 

@@ -114,16 +114,18 @@ def chunk_gated_delta_rule(
     state_dtype: DTypeLike = "float32",
     padding_slot: int = -1,
 ) -> tuple[Array, Array]:
-    """Prefill, with the bits of HF's `torch_chunk_gated_delta_rule`, and of its gradients.
+    """The chunked rule, with the bits of HF's `torch_chunk_gated_delta_rule` and its gradients.
 
     Args:
         q, k: [B, T, Hk, K]. Value head h uses key head h // (Hv // Hk).
         v: [B, T, Hv, V].
         g: The log of the decay: [B, T, Hv], or [B, T, Hv, K] for a gate on each channel. That has
             the bits of HF's `kimi_linear`, and is prefilled only on the CPU.
-        beta: [B, T, Hv].
+        beta: The step size, [B, T, Hv].
         chunk_size: 16, 32 and 64 are followed; any other is computed in chunks of 64.
         initial_state: [N, Hv, K, V], where N counts the sequences.
+        output_final_state: Return the final state too.
+        use_qk_l2norm_in_kernel: First divide q and k by sqrt(sum of squares + 1e-6).
         cu_seqlens: N + 1 offsets that rise from 0 to T, with B = 1. Each sequence gets the bits
             that it would get alone.
         profile: "hf-5.17-hopper", "hf-4.57-hopper" (CPU only), "invariant-1", or
@@ -173,7 +175,7 @@ def recurrent_gated_delta_rule(
     padding_slot: int = -1,
     accepted_tokens: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Decode, with the bits of HF's `torch_recurrent_gated_delta_rule`.
+    """The recurrent rule, with the bits of HF's `torch_recurrent_gated_delta_rule`.
 
     The arguments and results are those of `chunk_gated_delta_rule`. It has gradients only in the
     profile "invariant-1", where they are that function's.
@@ -215,7 +217,9 @@ def gated_delta_rule(
     padding_slot: int = -1,
     accepted_tokens: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Decode for each sequence that is one token with a state, and otherwise prefill, as in HF.
+    """As in HF: the recurrent rule for a single token with a state, and otherwise the chunked one.
+
+    It chooses for each sequence. The arguments are those of `recurrent_gated_delta_rule`.
 
     It also takes a server's inputs with one axis less, and then returns the output so. They are
     [B, H, D], one token for each sequence, if there is no `cu_seqlens` and a state (or a state

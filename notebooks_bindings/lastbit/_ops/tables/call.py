@@ -52,12 +52,12 @@ def rope_tables(
     layout: str | None = None,
     seq_len: int | None = None,
 ) -> tuple[Array, Array]:
-    """(cos, sin), as the model's rotary embedding returns them, beside `position_ids`.
+    """(cos, sin), as the model's rotary embedding returns them, on the positions' device.
 
     Args:
         config: An HF config, a dict, the path of a config.json or of its folder, or what
             `rope_config` made of one.
-        position_ids: [B, S] or [S]; for M-RoPE, [3, B, S].
+        position_ids: [B, T] or [T]; for M-RoPE, [3, B, T].
         dtype: bfloat16, float16 or float32.
         inv_freq: The model's own frequencies. HF makes them with the host's `pow`, so only they
             promise its tables' bits; without them a frequency can be off in its last bits.
