@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from lastbit._base.tabular import Row
 
 from . import _plot
-from ._safety import STATE, STRETCH, Tally, Trace, excess
+from ._safety import STATE, STRETCH, Tally, Trace, excess, head_of
 
 _OVER = "#FF2B2B"
 _MOST_LABELS = 34
@@ -32,8 +32,8 @@ def plots(
         found[caption] = partial(_draw_map, cells, cases, noun)
     traces = {name: tally.traces[name] for name in cells}
     if over := {name: x for name, x in traces.items() if excess(x.row) > 1 and len(x.errors) > 1}:
-        caption = f"The error along the tokens, in the worst {noun} of what is over the limit"
-        found[caption] = partial(_draw_traces, over, noun)
+        caption = "The error along the tokens, at the worst place that is over the limit"
+        found[caption] = partial(_draw_traces, over)
     return found
 
 
@@ -77,7 +77,7 @@ def _draw_map(cells: dict[str, list[Row]], cases: list[Row], noun: str) -> Figur
     return figure
 
 
-def _draw_traces(traces: dict[str, Trace], noun: str) -> Figure:
+def _draw_traces(traces: dict[str, Trace]) -> Figure:
     figure, panels = _grid(len(traces), 2.9)
     scale = np.concatenate(
         [x for trace in traces.values() for x in (*trace[1:], [trace.row["error"]])]
@@ -90,9 +90,7 @@ def _draw_traces(traces: dict[str, Trace], noun: str) -> Figure:
         if row["part"] == STATE:
             at_end = edges[-1:], hold([row["error"]])
             axes.plot(*at_end, label=STATE, clip_on=False, **_plot.marks(2, filled=True))
-        place = f"{_label(row)}, {noun} {row['head']}"
-        if row["part"] not in ("output", "channels", STATE):
-            place += f", {row['part']}"
+        place = f"{_label(row)}, {head_of(row)}"
         title = "\n".join(textwrap.fill(x, 40) for x in (subject, place))
         axes.set_title(title, size=9.5, **_plot.AS_TYPED)
         axes.set(xlabel="token", xlim=(0, edges[-1]))

@@ -175,13 +175,13 @@ def layer_cases(
     other = next(iter(subjects))
     peak = worst(select(rows, recipe=other), "differing_share")
     share = f"up to {percent(peak['differing_share'])} of the elements"
+    noun = f"block of {CHANNELS} channels" if op == "causal_conv1d" else "head"
     summary = (
         f"On every token of {_cases.counted(cases, op)}, HF eager's error reaches "
-        f"{number(own['worst_head_error'])} in one head, and "
+        f"{number(own['worst_head_error'])} in one {noun}, and "
         f"{KERNEL if kernel else f'the recipe {other}'} differs from HF eager in "
         f"{share if peak['differing_share'] else 'no bit'}."
     )
-    noun = f"block of {CHANNELS} channels" if op == "causal_conv1d" else "head"
     return Study(
         f"Your cases: {title}",
         "\n".join([*map(_safety.in_words, answers), summary, *tally.note()]),

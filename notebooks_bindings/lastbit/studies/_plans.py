@@ -126,7 +126,7 @@ def answers(tally: Tally, plans: Mapping[str, Plan], asked: Sequence[Plan]) -> l
         if plans[name] in asked or telling:
             fails_in = failure_of(plans[name], failing) if row["safe"] else None
             rows.append(row | {"safe": row["safe"] and not fails_in, "fails_in": fails_in})
-    return sorted(rows, key=lambda row: (row["safe"] is True, bool(row["fails_in"])))
+    return sorted(rows, key=_safety.rank)
 
 
 def heads_of(inputs: Inputs) -> str:

@@ -84,9 +84,7 @@ class Tally:
         self._sums: dict[tuple[str, int, str], Array] = {}
         self.traces: dict[str, Trace] = {}
         """By subject, the head that does worst."""
-        self._along = np.empty(
-            (2, 0, 0, 0)
-        )  # the errors and limits of the latest result but a state
+        self._along = np.empty(0)  # the errors and limits of the latest result that is no state
         self.unjudged = 0
 
     def limits(self, true: Array, eager: Array, dtype: str) -> Limits:
@@ -108,7 +106,10 @@ class Tally:
             sequence, stretch = np.unravel_index(np.argmax(ratios[..., head]), ratios.shape[:2])
             if limits.unjudged[sequence, stretch, head]:
                 continue
-            start, over = int(stretch) * STRETCH, np.flatnonzero(ratios[sequence, :, head] > 1)
+            start = int(stretch) * STRETCH
+            output = min(sequence, self._along.shape[1] - 1)  # packed sequences share a row
+            along = self._along[:, output, :, head]
+            over = np.flatnonzero(along[0] > along[1])
             row = where | {
                 "sequence": where["sequence"] + int(sequence),
                 "head": head,
@@ -119,13 +120,12 @@ class Tally:
                 "limit": float(limits.limits[sequence, stretch, head]),
             }
             if where["part"] == STATE:
-                row |= dict.fromkeys(("first_token", "last_token", "over_limit_from"))
+                row |= dict.fromkeys(("first_token", "last_token"))
             place = where["number"], head
             heads[place] = max(heads.get(place, row), row, key=excess)
             shown = self.traces.get(subject)
             if shown is None or excess(row) > excess(shown.row):
-                output = min(sequence, self._along.shape[1] - 1)  # packed sequences share a row
-                self.traces[subject] = Trace(row, *self._along[:, output, :, head].copy())
+                self.traces[subject] = Trace(row, *along.copy())
 
     def heads(self, subject: str) -> list[Row]:
         """The worst place in each case and head that could be judged."""
@@ -157,21 +157,30 @@ def answer(subject: str, rows: list[Row]) -> Row:
     return {"subject": subject, "safe": excess(peak) <= 1} | peak
 
 
-def place_of(row: Row) -> str:
+def rank(row: Row) -> tuple[bool, bool]:
+    """Sorts answers from not safe to safe."""
+    return row["safe"] is True, bool(row.get("fails_in"))
+
+
+def head_of(row: Row) -> str:
+    if row.get("part") == "channels":
+        return f"the {CHANNELS} channels from {row['head'] * CHANNELS}"
+    head = f"head {row['head']}" if "head" in row else f"matrix {row['matrix']}"
+    if (part := row.get("part", "output")) == "output":
+        return head
+    return f"{head} of the {part}" if " " in part else f"{head} of {part}"
+
+
+def _place_of(row: Row) -> str:
     words = [" ".join(row["case"].splitlines())]  # a label must not start a finding of its own
     if row.get("sequence"):
         words.append(f"sequence {row['sequence']}")
-    if row.get("part") == "channels":
-        words.append(f"the {CHANNELS} channels from {row['head'] * CHANNELS}")
-    else:
-        words.append(f"head {row['head']}" if "head" in row else f"matrix {row['matrix']}")
-        if row.get("part", "output") != "output":
-            words[-1] += f" of the {row['part']}" if " " in row["part"] else f" of {row['part']}"
+    words.append(head_of(row))
     if (first := row.get("first_token")) is not None:
         last = row["last_token"]
         words.append(f"token {first}" if first == last else f"tokens {first} to {last}")
-        if row.get("over_limit_from") not in (None, first):
-            words.append(f"over the limit from token {row['over_limit_from']}")
+    if (start := row.get("over_limit_from")) not in (None, first):
+        words.append(f"{'its output ' * (first is None)}over the limit from token {start}")
     return ", ".join(words)
 
 
@@ -184,7 +193,7 @@ def in_words(row: Row) -> str:
         subject = f"the plan {subject}"
     if row["safe"] is None:
         return f"Not judged: {subject}, as HF eager's result or the truth is nowhere finite."
-    worst = f"{number(row['error'])}, against a limit of {number(row['limit'])} ({place_of(row)})"
+    worst = f"{number(row['error'])}, against a limit of {number(row['limit'])} ({_place_of(row)})"
     if row.get("fails_in"):
         return f"Safe only alone: {subject} fails {row['fails_in']}. Alone, it reaches {worst}."
     return f"{'Safe' if row['safe'] else 'Not safe'}: {subject}. Its worst error is {worst}."

@@ -34,6 +34,9 @@ def rule(q, k, v, g, beta, **options):
 def gates(a, b, A_log, dt_bias):
     return lb.gdn_gates(a, b, A_log, dt_bias, beta_scale=2)
 
+def five_heads(a, b, A_log, dt_bias):
+    return lb.gdn_gates(a, b, A_log.reshape(5), dt_bias)
+
 def inverse(matrices):
     return lb.tri_inverse(matrices)
 
@@ -306,6 +309,13 @@ def test_generated_inputs_do_not_clear_a_plan_that_fails_on_your_cases(quick):
     found = json.loads(Path("out/report.json").read_text())["sections"]
     assert found["answer"]["finding"].startswith("Not safe: the plan operands=float16.")
     assert found["your_plans"]["finding"].startswith("Safe here, but not on your cases")
+
+
+def test_a_kernel_for_one_model_meets_only_that_models_cases(quick, capsys):
+    Path("kernels.py").write_text(KERNELS)
+    cases.save("case", "gdn_gates", cases.gdn_gates(tokens=3, heads=5))
+    assert quick("--out out --cases case --kernel kernels.py:five_heads --no-survey") == 0
+    assert capsys.readouterr().out.startswith("Safe: your gdn_gates kernel.")
 
 
 def test_a_case_with_channel_gates_has_no_section_on_the_inverse(quick):

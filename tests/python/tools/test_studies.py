@@ -267,6 +267,17 @@ def test_a_kernels_fault_is_placed_in_its_packed_sequence():
     assert study.finding.endswith("(case 1, sequence 2, head 1, tokens 64 to 99).")
 
 
+def test_a_worst_final_state_comes_with_the_token_at_which_its_head_went_wrong():
+    def kernel(q, k, v, g, beta, **options):
+        out, state = lb.simulate.gated_delta_rule(q, k, v, g, beta, **options)
+        out[:, 64:, 1] *= 1.5
+        state[:, 1] *= 3
+        return out, state
+
+    finding = studies.gdn_cases([cases.gated_delta_rule(**SMALL)], kernel=kernel).finding
+    assert finding.endswith("head 1 of the final state, its output over the limit from token 64).")
+
+
 def test_nothing_is_called_safe_where_nothing_was_judged():
     case = cases.gated_delta_rule(tokens=2, key_size=16)
     case["v"][:] = math.nan

@@ -60,8 +60,8 @@ def as_html(report: Report) -> str:
     said = report.sections["answer"].finding if "answer" in report.sections else ""
 
     def page(key: str, study: Study) -> str:
-        """A section on the user's cases does not repeat the answer."""
-        if key.startswith("your_") and key != "your_plans":
+        """The section that follows the answer does not repeat it."""
+        if key == "your_gdn":
             lines = (line for line in study.finding.split("\n") if line not in said)
             study = replace(study, finding="\n".join(lines))
         return study._repr_html_()

@@ -20,6 +20,7 @@ from lastbit.studies._shared import Inputs, inputs_of
 
 RULE, INVERSE = "gated_delta_rule", "tri_inverse"
 OPS = (RULE, *_layer.TITLES, INVERSE)
+SURVEYED = ("rope", RULE, INVERSE)  # the ops whose kernels the survey draws
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ def read(arguments: argparse.Namespace) -> Request:
     )
     _sort_files(arguments, asked)
     for op, kernel in kernels.items():
-        if not asked.cases[op]:  # generated ones will stand in
-            _kernel.require_usual(op, kernel)
+        if not asked.cases[op] or (op in SURVEYED and not arguments.no_survey):
+            _try_on_generated(op, kernel)
     if arguments.no_survey and not (plans or kernels or any(asked.cases.values())):
         raise ValueError("--no-survey: got it alone, wanted --cases, a --plan or a --kernel")
     if asked.gradients and not (plans or RULE in kernels or asked.cases[RULE]):
@@ -146,10 +147,15 @@ def _kernel_in(text: str, device: str | None) -> tuple[str, Callable[..., object
     if device is not None:
         options = {**description.declaration, "device": device}
         kernel = _check.declare(op, **options)(functools.partial(kernel))
-    if op == INVERSE:
-        _kernel.results(op, kernel, cases.tri_inverse(count=1))
-    elif op in ("rope", RULE):
-        _kernel.results(op, kernel, getattr(cases, op)(**_kernel.fitting(op, kernel)))
-    else:
-        _kernel.results(op, kernel, _kernel.usual_case(op, kernel, 0))
     return op, kernel
+
+
+def _try_on_generated(op: str, kernel: Callable[..., object]) -> None:
+    _kernel.require_usual(op, kernel)
+    if op == INVERSE:
+        inputs = cases.tri_inverse(count=1)
+    elif op in SURVEYED:
+        inputs = getattr(cases, op)(**_kernel.fitting(op, kernel))
+    else:
+        inputs = _kernel.usual_case(op, kernel, 0)
+    _kernel.results(op, kernel, inputs)

@@ -104,7 +104,7 @@ def _answer(done: Mapping[str, Study], asked: Request) -> Study | None:
     rows: list[Row] = [x for op in wanted for x in done[_key(op)].tables.get("answers", ())]
     if not rows:
         return None
-    rows.sort(key=lambda row: row["safe"] is True)
+    rows.sort(key=_safety.rank)
     plans = done["your_gdn"].settings["plans"] if RULE in judged else {}
     words = []
     if not (asked.plans or asked.kernels):
