@@ -17,7 +17,7 @@ class Watching(Stretch):
     def __init__(self, ops: GdnOps) -> None:
         super().__init__(ops)
         self.convolved: tuple[Conv, Tensors, Tensor] | None = None
-        self.heads_shape: tuple[int, ...] = ()
+        self.batch_and_tokens: tuple[int, ...] = ()
 
     def causal_conv1d_fn(self, *args: Foreign, **keywords: Foreign) -> Tensor:
         out, conv = super().causal_conv1d_fn(*args, **keywords), self.ops.conv
@@ -38,6 +38,7 @@ class Watching(Stretch):
         return out
 
     def gates(self, g: Decay, beta: Beta) -> Tensors:
+        self._note_sizes(beta.b)
         results = super().gates(g, beta)
         swap, tensors = self.ops.gates[beta.scale], (g.a, beta.b, g.a_log, g.dt_bias)
         inputs = swap.inputs(*tensors)._asdict()
@@ -47,10 +48,15 @@ class Watching(Stretch):
     def rule(
         self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
     ) -> Foreign:
-        self.heads_shape = v.shape
-        if self.convolved:
-            self._report_prefill(*self.convolved, tokens=v.shape[1])
+        self._note_sizes(v)
         return super().rule(function, q, k, v, **keywords)
+
+    def _note_sizes(self, x: Tensor) -> None:
+        """From the first tensor [B, T, ...], as a layer may call the rule on parts of it."""
+        if not self.batch_and_tokens:
+            self.batch_and_tokens = x.shape[:2]
+            if self.convolved:
+                self._report_prefill(*self.convolved, tokens=x.shape[1])
 
     def _report_prefill(self, conv: Conv, tensors: Tensors, out: Tensor, tokens: int) -> None:
         """A cache puts its last inputs before the call's own. They are the op's state."""
@@ -64,7 +70,7 @@ class Watching(Stretch):
     def norm(self, module: Module, x: Tensor, gate: Tensor) -> Tensor:
         out, norm = module(x, gate), self.ops.norm
         if norm is not None and norm.prototype.describes(module):
-            shape = (*self.heads_shape[:2], -1, x.shape[-1])
+            shape = (*self.batch_and_tokens, -1, x.shape[-1])
             inputs = {"x": x.reshape(shape), "gate": gate.reshape(shape), "weight": module.weight}
             report(norm, (x, gate, module.weight), inputs, {"out": out.reshape(shape)})
         return out
