@@ -84,7 +84,7 @@ class Tally:
         self._sums: dict[tuple[str, int, str], Array] = {}
         self.traces: dict[str, Trace] = {}
         """By subject, the head that does worst."""
-        self._along = np.empty(0)  # the errors and limits of the latest result that is no state
+        self._along: Array = np.empty(0)  # the errors and limits of the latest result but a state
         self.unjudged = 0
 
     def limits(self, true: Array, eager: Array, dtype: str) -> Limits:
