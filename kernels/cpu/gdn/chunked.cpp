@@ -64,6 +64,13 @@ void decay_rows(const Block& to, const Block& from, const Block& decays) {
 
 constexpr int band_rows = 16;
 
+/// exp(gamma_i - gamma_j) for j up to i, and zeros to the end of that band. Whole bands vectorise.
+void find_decay_row(const float* __restrict gamma, int i, float* __restrict decay) {
+  const int end = (i / band_rows + 1) * band_rows;
+  for (int j = 0; j < end; ++j) decay[j] = cuda_exp(sub_rn(gamma[i], gamma[j]));
+  std::fill(decay + i + 1, decay + end, 0.0F);
+}
+
 /// a b on and below the diagonal, in bands of rows; the rest of c is not all written.
 void multiply_to_lower(const Block& a, const Block& b, const Block& c, ProductFormats formats) {
   for (int row = 0; row < c.rows; row += band_rows) {
@@ -175,10 +182,7 @@ class Pipeline {
 
   void find_scores() {
     vectorised([&] {
-      const float* gamma = gamma_[0];
-      for (int i = 0; i < chunk_; ++i) {
-        for (int j = 0; j <= i; ++j) decay_[i][j] = cuda_exp(sub_rn(gamma[i], gamma[j]));
-      }
+      for (int i = 0; i < chunk_; ++i) find_decay_row(gamma_[0], i, decay_[i]);
     });
     const auto decayed = [](int, float x, float decay) { return mul_rn(finish_product(x), decay); };
     transpose(k_, k_transposed_);
@@ -281,7 +285,9 @@ class Pipeline {
       decays[i] = from_start_[channel][chunk_ - 1];
       const float* to_end = to_end_[channel];
       float* row = k_transposed_[i];
-      for (int j = 0; j < chunk_; ++j) row[j] = mul_rn(row[j], to_end[j]);
+      vectorised([=, size = chunk_] {
+        for (int j = 0; j < size; ++j) row[j] = mul_rn(row[j], to_end[j]);
+      });
     }
     product(splits_.update, k_transposed_, delta_, update_);
     combine(state_, state_, update_, [last_term, &decays](int i, float s, float more) {

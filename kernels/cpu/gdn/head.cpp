@@ -68,8 +68,9 @@ void GdnHead::load_normalised(const View& view, Index t, float* x) const {
 void GdnHead::load_query(Index t, float* q) const {
   prefetch_ahead(problem_, sequence_, t, head_);
   load_normalised(problem_.in.q, t, q);
-  const float scale = plan_.scale;
-  for (Index i = 0; i < problem_.sizes.key_size; ++i) q[i] = arith::mul_rn(q[i], scale);
+  vectorised([q, scale = plan_.scale, size = problem_.sizes.key_size] {
+    for (Index i = 0; i < size; ++i) q[i] = arith::mul_rn(q[i], scale);
+  });
 }
 
 void GdnHead::load_key(Index t, float* k) const { load_normalised(problem_.in.k, t, k); }

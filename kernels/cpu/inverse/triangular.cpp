@@ -21,6 +21,19 @@ void assign(const Block& to, const Element& element) {
 
 float identity(int i, int j) { return i == j ? 1.0F : 0.0F; }
 
+/// `x` holds whole rows of a Matrix, whose padding is solved for too.
+void substitute_rows(arith::SolveOrder order, const Block& l, const Block& x, Format format) {
+  for (int i = 0; i < x.rows; ++i) {
+    vectorised([=] {
+      for (int col = 0; col < x.cols; col += lane_count) {
+        const auto solved = [&](int j) { return Lanes::at(x[j] + col); };
+        arith::substitute(order, i, solved(i), l[i], solved).put(x[i] + col);
+      }
+    });
+    round_in_place(format, x.part(i, 0, 1, x.cols));
+  }
+}
+
 /// [A 0; C B]^-1 has -B^-1 (C A^-1) below its diagonal blocks. n is padded to a power of two.
 void invert_by_doubling(const Block& l, const Block& result, Format format,
                         ProductFormats products) {
@@ -85,15 +98,19 @@ void keep_strictly_lower(const Block& l) {
 }
 
 void solve_in_place(arith::SolveOrder order, const Block& l, const Matrix& x, Format format) {
-  for (int col = 0; col < x.cols; col += lane_count) {
-    const Block panel = x.part(0, col, x.rows, lane_count);
-    for (int i = 0; i < x.rows; ++i) {
-      vectorised([=] {
-        const auto solved = [&](int j) { return Lanes::at(panel[j]); };
-        arith::substitute(order, i, solved(i), l[i], solved).put(panel[i]);
-      });
-      round_in_place(format, panel.part(i, 0, 1, lane_count));
-    }
+  if (order != arith::SolveOrder::blocked) return substitute_rows(order, l, x, format);
+  // The dots of all later rows with a solved block are one matrix product, which is faster.
+  const Matrix dots(x.rows, x.cols);
+  for (int start = 0; start < x.rows; start += arith::solve_block) {
+    const int size = std::min(arith::solve_block, x.rows - start);
+    const Block solved = x.part(start, 0, size, x.cols);
+    substitute_rows(order, l.part(start, start, size, size), solved, format);
+    const Block later = x.part(start + size, 0, x.rows - start - size, x.cols);
+    multiply(l.part(start + size, start, later.rows, size), solved,
+             dots.part(0, 0, later.rows, x.cols));
+    vectorised([&] {
+      assign(later, [&](int i, int j) { return arith::sub_rn(later[i][j], dots[i][j]); });
+    });
   }
 }
 

@@ -8,6 +8,7 @@
 #include "kernels/cpu/rope/rope.hpp"
 #include "support/isa.hpp"
 #include "support/parallel.hpp"
+#include "support/prefetch.hpp"
 
 namespace lastbit::cpu {
 namespace {
@@ -29,6 +30,7 @@ class Rotator {
     gather_angles(b, t);
     const Index size = in_.shape[3];
     for (Index h = 0; h < in_.shape[2]; ++h) {
+      if (t + 1 < problem_.tokens) prefetch_row(in_, in_.offset(b, t + 1, h));
       load_row(in_, in_.offset(b, t, h), in_.strides[3], size, lanes_.data());
       turn(lanes_.data() + problem_.rotated_start(size));
       if (pass_.backward) {

@@ -70,6 +70,7 @@ def _cells(result: Result, ours: Result, reference: str) -> dict[str, str]:
 def run(arguments: argparse.Namespace) -> int:
     if not eager.available():
         raise ImportError("this needs torch and transformers: pip install 'lastbit[hf]'")
+    os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands its prefill to FlashQLA, which has its own row
     gpu = machine.gpu_name()
     parts = [text.lower() for text in arguments.only or [""]]
     chosen = [(op, w) for op, w in workloads() if any(part in w.name.lower() for part in parts)]
