@@ -59,7 +59,6 @@ _MAGNITUDE_KEYS = ("mscale", "attention_factor")
 _ORIGINAL = "original_max_position_embeddings"
 _TWINS = (
     ("beta_fast", "beta_slow"),
-    ("low_freq_factor", "high_freq_factor"),
     ("short_factor", "long_factor"),
     ("mscale", "mscale_all_dim"),
 )
