@@ -1,26 +1,26 @@
 """Checks a kernel that Python can call."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
-from lastbit._base.arrays import DTypeLike
+from lastbit._base.arrays import Device, DTypeLike
+from lastbit._base.foreign import Fields, Foreign, Function
+from lastbit._base.host import in_default_environment
 from lastbit._base.progress import Progress, reporting
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
 from lastbit._ops.tables.hf_config import ConfigLike
 
-from ._contract import EXACT_AS_FUNCTION, one_of
+from ._contract import EXACT_AS_FUNCTION, KEYWORDS, one_of
 from ._diagnosis.opening import opening
 from ._grading.examination import Examination
 from ._invariance import invariance_of
 from ._judge import judge
-from ._kernel import DECLARATION, Function, Handling, Host, Kernel
+from ._kernel import DECLARATION, Handling, Host, Kernel
 from ._loading import Source, hosted, names_a_kernel
 from ._op import Need
 from ._ops import OpLike, class_of, op_for, op_named
@@ -35,7 +35,7 @@ Declared = TypeVar("Declared", bound=Function)
 _DAY = 86400
 
 
-def declare(op: OpLike, **options: Any) -> Callable[[Declared], Declared]:
+def declare(op: OpLike, **options: Foreign) -> Callable[[Declared], Declared]:
     """A decorator that keeps `check`'s options with a kernel, where the command line finds them."""
     op_for(op, {name: x for name, x in options.items() if name not in Handling._fields})
 
@@ -46,6 +46,7 @@ def declare(op: OpLike, **options: Any) -> Callable[[Declared], Declared]:
     return decorate
 
 
+@in_default_environment
 def check(
     op: OpLike,
     fn: Source,
@@ -55,9 +56,9 @@ def check(
     heads: int | tuple[int, int] | None = None,
     max_tokens: int | None = None,
     token_multiple: int | None = None,
-    device: Any = None,
+    device: Device | str | None = None,
     arrays: str | None = None,
-    conventions: Mapping[str, Any] | None = None,
+    conventions: Fields | None = None,
     supports: Sequence[str] | None = None,
     lacks: Sequence[str] | None = None,
     inplace: bool | None = None,
@@ -119,44 +120,27 @@ def check(
         budget: The seconds for which to go on with fresh random cases, if the suite passes.
         like: A model's config, or the path of its config.json, for `sizes`, `heads` and `dtypes`.
     """
-    options = {
-        "dtypes": dtypes,
-        "sizes": sizes,
-        "heads": heads,
-        "max_tokens": max_tokens,
-        "token_multiple": token_multiple,
-        "device": device,
-        "arrays": arrays,
-        "conventions": conventions,
-        "supports": supports,
-        "lacks": lacks,
-        "inplace": inplace,
-        "precision": precision,
-        "exact": exact,
-        "seed": seed,
-        "timeout": timeout,
-        "quick": quick,
-        "like": like,
-    }
+    options = {name: x for name, x in locals().items() if name in (*KEYWORDS, *Handling._fields)}
     if budget is not None and not (isinstance(budget, int | float) and 0 <= budget <= _DAY):
         raise ValueError(f"budget: got {budget!r}, wanted 0 to {_DAY} seconds")
-    with ExitStack() as stack, np.errstate(all="ignore"):
+    with ExitStack() as stack:
         kernel, original = _kernels(stack, op, fn, options, isolate)
         own, saver = user_trials(kernel.op, cases), Saver(save_to, kernel)
         with reporting(progress, f"checking {kernel.name}", delay=1.0) as report:
             return _checked(kernel, original, own, budget or 0, saver, report or (lambda _: None))
 
 
+@in_default_environment
 def replay(
     case: PathLike | Case,
     fn: Source,
     *,
-    device: Any = None,
+    device: Device | str | None = None,
     arrays: str | None = None,
     isolate: bool = False,
     save_to: SaveTo = False,
     op: OpLike | None = None,
-    **contract: Any,
+    **contract: Foreign,
 ) -> Verdict:
     """Checks a kernel on one case alone. A finding's case brings the contract that it failed under,
     which `check`'s keywords amend. `op` is needed only for one that `define` made."""
@@ -165,7 +149,7 @@ def replay(
     loaded = case if isinstance(case, Case) else case_file.load(case)
     given = {name: x for name, x in contract.items() if x is not None}
     options = loaded.notes.get("contract", {}) | given | {"device": device, "arrays": arrays}
-    with ExitStack() as stack, np.errstate(all="ignore"):
+    with ExitStack() as stack:
         kernel, original = _kernels(stack, op_named(loaded.op, op), fn, options, isolate)
         if "trial" in loaded.notes:
             # Whatever the case needs is no longer optional.
@@ -178,18 +162,18 @@ def replay(
         return judge(examination, kernel.name, {}, saver, original)
 
 
-def kernel_in(host: Host, op: OpLike, options: Mapping[str, Any]) -> Kernel:
+def kernel_in(host: Host, op: OpLike, options: Fields) -> Kernel:
     """The host's kernel under its declaration, as amended by `check`'s keywords."""
-    _, _, declared_op, declared, sees_every_input = host.description
-    if declared_op not in (None, name := class_of(op).name):
-        raise ValueError(f"op: got {name!r}, wanted {declared_op!r}, as the kernel declares")
-    merged = {**declared, **{name: x for name, x in options.items() if x is not None}}
+    described = host.description
+    if described.op not in (None, name := class_of(op).name):
+        raise ValueError(f"op: got {name!r}, wanted {described.op!r}, as the kernel declares")
+    merged = {**described.declaration, **{name: x for name, x in options.items() if x is not None}}
     handling = Handling(*(merged.pop(name, None) for name in Handling._fields))
     timeout = handling.timeout
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= _DAY):
         raise ValueError(f"timeout: got {timeout!r}, wanted more than 0 and up to {_DAY} seconds")
     checked = op_for(op, merged)
-    if not sees_every_input:
+    if not described.sees_every_input:
         optional = {f for f, need in checked.features.items() if need is not Need.REQUIRED}
         optional |= checked.features.keys() & {"model_layout"}
         lacks = optional.difference(checked.contract.supports).union(checked.contract.lacks)
@@ -198,7 +182,7 @@ def kernel_in(host: Host, op: OpLike, options: Mapping[str, Any]) -> Kernel:
 
 
 def _kernels(
-    stack: ExitStack, op: OpLike, fn: Source, options: Mapping[str, Any], isolate: bool
+    stack: ExitStack, op: OpLike, fn: Source, options: Fields, isolate: bool
 ) -> tuple[Kernel, Kernel | None]:
     """The kernel, and the original whose bits it must have. Their processes end with `stack`."""
     op = class_of(op)

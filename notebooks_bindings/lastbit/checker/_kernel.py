@@ -4,13 +4,21 @@ import dis
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lastbit._base.arrays import FLOAT_DTYPES, Array, is_tensor, numpy_dtype, to_numpy, to_torch
+from lastbit._base.arrays import (
+    FLOAT_DTYPES,
+    Array,
+    Device,
+    is_tensor,
+    numpy_dtype,
+    to_numpy,
+    to_torch,
+)
+from lastbit._base.foreign import Fields, Foreign, Function
 from lastbit._base.profiles import parity_unwarned
 
 from . import _layouts
@@ -18,7 +26,6 @@ from ._contract import one_of
 from ._op import Op, WrongReturnError
 from ._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
 
-Function: TypeAlias = Callable[..., Any]
 """The user's own."""
 
 DECLARATION = "_lastbit_declaration"
@@ -35,7 +42,7 @@ class Description(NamedTuple):
     name: str
     parameters: tuple[str, ...]
     op: str | None
-    declaration: Mapping[str, Any]
+    declaration: Fields
     sees_every_input: bool = True
     """A C function overlooks a field or a stride that it does not know, and so cannot refuse it."""
 
@@ -44,7 +51,7 @@ class Handling(NamedTuple):
     """The keywords of `check` that say how to call a kernel, and are no part of its contract."""
 
     arrays: str | None = None
-    device: Any = None
+    device: Device | str | None = None
     timeout: float | None = None
 
 
@@ -90,7 +97,7 @@ def without_bulk(op: Op, outcome: Outcome) -> Outcome:
     """Outcomes are kept to the end, so one that is far larger than its truth keeps no arrays."""
     for name, x in outcome.results.items():
         large = x.size > max(_BULK, outcome.trial.elements)
-        wanted = op.reference(outcome.trial).truth.get(name, x) if large else x
+        wanted: Foreign = op.reference(outcome.trial).truth.get(name, x) if large else x
         if x.size > 4 * wanted.size:
             error = f"{name} has the shape {list(x.shape)}, not {list(wanted.shape)}"
             return Outcome(outcome.trial, problem="wrong shape", error=error)

@@ -11,9 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias, TypeGuard
 
+from lastbit._base.foreign import Function
+
 from ._c_function import CFunction
 from ._child.parent import Child
-from ._kernel import Function, Host, ThisProcess, one_line
+from ._kernel import Host, ThisProcess, one_line
 
 Source: TypeAlias = Function | str | Child
 """A kernel, its name as the command takes it, or a child that has loaded it already."""

@@ -10,13 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lastbit import cases
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Fields, Foreign, Function
 from lastbit._ops.spec import Spec
 from lastbit._ops.tables.hf_config import ConfigLike
 
@@ -182,7 +183,7 @@ class Op(ABC):
     def adopt(self, inputs: Arrays) -> tuple[Arrays, str]:
         """A user's case as the suite would have it, and its dtype."""
 
-    def from_model(self, inputs: Arrays, recipe: Mapping[str, Any]) -> Arrays:
+    def from_model(self, inputs: Arrays, recipe: Fields) -> Arrays:
         """A captured case, whose inputs follow its model's recipe, in the declared conventions."""
         return inputs
 
@@ -282,7 +283,7 @@ class Op(ABC):
         return self.features[feature] is Need.REQUIRED or feature in self.contract.supports
 
     def trial(
-        self, name: str, family: str, dtype: str, inputs: Arrays, *features: str, **how: Any
+        self, name: str, family: str, dtype: str, inputs: Arrays, *features: str, **how: Foreign
     ) -> Trial:
         needed = tuple(dict.fromkeys([*features, *self.features_of(inputs)]))
         return Trial(f"{name}-{dtype}", family, dtype, inputs, needed, **how)
@@ -292,7 +293,9 @@ class Op(ABC):
         one thing."""
         return zlib.crc32(f"{self.contract.seed} {settings.get(DRAW, 0)}".encode())
 
-    def random(self, settings: Settings, stream: str, shape: Iterable[int], **how: Any) -> Array:
+    def random(
+        self, settings: Settings, stream: str, shape: Iterable[int], **how: Foreign
+    ) -> Array:
         return cases.random(tuple(shape), seed=self.seed(settings), stream=stream, **how)
 
     def axes_of(self, name: str, inputs: Arrays) -> str:
@@ -339,7 +342,7 @@ class Op(ABC):
 
     # The kernel
 
-    def __reduce__(self) -> tuple[Callable[..., "Op"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., "Op"], tuple[object, ...]]:
         """A child process gets it without the cases."""
         return type(self), (self.contract,)
 
@@ -356,7 +359,7 @@ class Op(ABC):
         return ("initial_state",) if trial.inputs.get("inplace_state") else ()
 
     @abstractmethod
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         """Calls the kernel, and names what it returns."""
 
     def tidy(self, trial: Trial, results: Arrays) -> Arrays:
@@ -451,7 +454,7 @@ class WrongReturnError(Exception):
     """The kernel returned something else than the op's results."""
 
 
-def named(returned: Any, names: tuple[str, ...]) -> Arrays:
+def named(returned: Foreign, names: tuple[str, ...]) -> Arrays:
     if not isinstance(returned, tuple | list) or len(returned) != len(names):
         several = isinstance(returned, tuple | list)
         got = f"{len(returned)} values" if several else f"one {type(returned).__name__}"
@@ -459,7 +462,7 @@ def named(returned: Any, names: tuple[str, ...]) -> Arrays:
     return dict(zip(names, returned, strict=True))
 
 
-def with_nan(x: Array, *places: tuple[Any, ...]) -> Array:
+def with_nan(x: Array, *places: tuple[int | slice, ...]) -> Array:
     """A copy with NaNs whose bits are all set but the sign: an unguarded rounding carries out."""
     x = x.copy()
     for place in places:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from lastbit._base.compare import compare
+from lastbit._base.foreign import Fields, Keywords
 
-Arrays: TypeAlias = dict[str, Any]
+Arrays: TypeAlias = Keywords
 """Inputs or results, by name."""
 
 UPSTREAM = "upstream_"
@@ -50,13 +51,13 @@ class Trial:
     def elements(self) -> int:
         return sum(x.size for x in self.inputs.values() if isinstance(x, np.ndarray))
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Keywords:
         """Everything but the inputs, for a case file."""
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "inputs"}
 
     @classmethod
-    def from_notes(cls, notes: Mapping[str, Any], inputs: Arrays) -> "Trial":
-        tuples: dict[str, Any] = {name: tuple(notes[name]) for name in ("features", "cuts")}
+    def from_notes(cls, notes: Fields, inputs: Arrays) -> "Trial":
+        tuples: Keywords = {name: tuple(notes[name]) for name in ("features", "cuts")}
         kept = {name: x for name, x in notes.items() if name != "region"}  # 0.1.0 wrote it
         return cls(inputs=inputs, **kept | tuples)
 

@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from lastbit import _core
+from lastbit._base.foreign import Fields
 from lastbit._evidence.case_file import Case
 
 FORMAT = "lastbit-verdict"
@@ -118,13 +118,13 @@ class Verdict:
     cases: int
     parts: Mapping[str, Part]
     findings: tuple[Finding, ...]
-    conventions: Mapping[str, Any]
+    conventions: Fields
     precision: Mapping[str, str | None]
     accuracy: tuple[Accuracy, ...]
     recipes: tuple[str, ...]
     not_tested: Mapping[str, str]
     notes: tuple[str, ...]
-    contract: Mapping[str, Any]
+    contract: Fields
     invariance: Mapping[str, bool] = field(default_factory=dict)
     coverage: Coverage = field(default_factory=Coverage)
 

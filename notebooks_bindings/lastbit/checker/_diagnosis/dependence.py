@@ -44,7 +44,7 @@ class _Experiments:
             name: other[name]
             for name, x in self.trial.inputs.items()
             if isinstance(x, np.ndarray) and x.dtype.name in FLOAT_DTYPES
-            if np.shape(other.get(name)) == x.shape
+            if getattr(other.get(name), "shape", ()) == x.shape
         }
 
     def _changes(self, inputs: Mapping[str, Array]) -> tuple[Array, Array] | None:
@@ -57,7 +57,7 @@ class _Experiments:
             wanted = self.op.truth(trial)[self.output]
         else:
             wanted = expected_under(self.op, trial, self.examination.reading).get(self.output)
-        if any(np.shape(x) != self.wanted.shape for x in (self.got, got, wanted)):
+        if any(getattr(x, "shape", ()) != self.wanted.shape for x in (self.got, got, wanted)):
             return None
         moves = _move(self.got, got), _move(self.wanted, wanted)
         return moves if np.isfinite(moves).all() else None

@@ -225,7 +225,9 @@ class Diagnosis:
                 )
                 text = _sentences(f"On {outcome.trial.name}, {label.text}")
                 trial = outcome.trial
-                yield Fault("accuracy", *label[:2], text, trial, lambda o: bool(sign(o)))
+                yield Fault(
+                    "accuracy", label.kind, label.name, text, trial, lambda o: bool(sign(o))
+                )
                 return
 
     # Faults with a trigger

@@ -35,7 +35,7 @@ def _redeclared(op: Op, alternatives: Sequence[Alternative]) -> Op:
 
 def _other_forms(op: Op, plain: Outcome) -> Iterator[tuple[Alternative, ...]]:
     """Those that differ in one convention come first."""
-    known = {x[:2]: x for x in op.alternatives(plain) if isinstance(x, Alternative)}
+    known = {(x.entry, x.value): x for x in op.alternatives(plain) if isinstance(x, Alternative)}
 
     def alternatives(entry: str) -> Iterator[Alternative]:
         values = op.conventions[entry]

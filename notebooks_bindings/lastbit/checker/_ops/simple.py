@@ -4,11 +4,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from lastbit._base.arrays import FLOAT_DTYPES, Array, dtype_name
+from lastbit._base.foreign import Foreign, Function
 from lastbit.checker._contract import PRECISIONS
 from lastbit.checker._op import SHARED_FEATURES, Need, Op, named, with_nan
 from lastbit.checker._ops import terms
@@ -147,7 +148,7 @@ class SimpleOp(Op):
         return case
 
     def trial(
-        self, name: str, family: str, dtype: str, inputs: Arrays, *features: str, **how: Any
+        self, name: str, family: str, dtype: str, inputs: Arrays, *features: str, **how: Foreign
     ) -> Trial:
         """With a few lanes, a few large elements or rounded weights can pass for a bias, which only
         ordinary cases are tested for."""
@@ -185,14 +186,14 @@ class SimpleOp(Op):
         is_parameter = per_token and name.removeprefix(UPSTREAM) not in per_token
         return "dense" if is_parameter else super().layout_of(trial, name)
 
-    def returned(self, fn: Callable[..., Any], arguments: Arrays) -> Any:
+    def returned(self, fn: Function, arguments: Arrays) -> Foreign:
         keywords = {name: x for name, x in arguments.items() if name not in self.positional}
         return fn(*(arguments[name] for name in self.positional), **keywords)
 
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         return self.with_names(self.returned(fn, arguments))
 
-    def with_names(self, returned: Any) -> Arrays:
+    def with_names(self, returned: Foreign) -> Arrays:
         alone = len(self.outputs) == 1 and not isinstance(returned, tuple | list)
         return named([returned] if alone else returned, self.outputs)
 

@@ -1,12 +1,10 @@
 """Kernels on torch tensors: HF eager, torch.compile, Liger and FLA."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 from lastbit._base import eager
-from lastbit._base.arrays import Array, Tensor
-from lastbit._base.foreign import Foreign
+from lastbit._base.arrays import Array, DType, Tensor
+from lastbit._base.foreign import Foreign, Function, Keywords
 from lastbit._ops.gdn.spec import eager_decode, eager_prefill
 from lastbit._ops.inverse.spec import eager_inverse
 from lastbit._ops.rope.spec import eager_rope
@@ -19,23 +17,23 @@ _AUTOTUNING = 1800
 
 
 @declare("rope", supports=("gradients", "partial_width"))
-def hf_rope(q: Array, k: Array, cos: Array, sin: Array, unsqueeze_dim: int = 1) -> Any:
+def hf_rope(q: Array, k: Array, cos: Array, sin: Array, unsqueeze_dim: int = 1) -> Foreign:
     """Qwen3.5's `apply_rotary_pos_emb`."""
     return eager_rope(q, k, cos, sin, unsqueeze_dim)
 
 
 @functools.cache
-def _compiled_rope() -> Callable[..., Any]:
+def _compiled_rope() -> Function:
     import torch
 
-    compiled: Callable[..., Any] = torch.compile(
+    compiled: Function = torch.compile(
         eager.function("apply_rotary_pos_emb"), dynamic=True, fullgraph=True
     )
     return compiled
 
 
 @declare("rope")
-def compiled_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
+def compiled_rope(q: Array, k: Array, cos: Array, sin: Array) -> Foreign:
     """`hf_rope` under `torch.compile`, which compiles it anew for many of the cases."""
     import torch
 
@@ -46,7 +44,7 @@ def compiled_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
 
 @needs("liger_kernel")
 @declare("rope", device="cuda", inplace=True, lacks="strides")
-def liger_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
+def liger_rope(q: Array, k: Array, cos: Array, sin: Array) -> Foreign:
     """It steps through the tables by their token stride, which for one token may be anything."""
     from liger_kernel.transformers.rope import liger_rotary_pos_emb
 
@@ -54,7 +52,7 @@ def liger_rope(q: Array, k: Array, cos: Array, sin: Array) -> Any:
 
 
 @declare("rope_tables", lacks=("mrope", "mrope_interleaved", "partial_width"))
-def hf_rope_tables(config: dict[str, Any], position_ids: Tensor, dtype: Any) -> Any:
+def hf_rope_tables(config: Keywords, position_ids: Tensor, dtype: DType) -> Foreign:
     """Llama's rotary embedding, which has one position axis and turns the whole head."""
     from transformers.models.llama import LlamaConfig, modeling_llama
 
@@ -64,16 +62,16 @@ def hf_rope_tables(config: dict[str, Any], position_ids: Tensor, dtype: Any) -> 
 
 @declare("gated_delta_rule")
 def hf_chunk_gated_delta_rule(
-    q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any
-) -> Any:
+    q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Foreign
+) -> Foreign:
     """`torch_chunk_gated_delta_rule`'s eager body, with key heads expanded as in its layer."""
     return eager_prefill(q, k, v, g, beta, **options)
 
 
 @declare("gated_delta_rule")
 def hf_recurrent_gated_delta_rule(
-    q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any
-) -> Any:
+    q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Foreign
+) -> Foreign:
     """Likewise `torch_recurrent_gated_delta_rule`."""
     return eager_decode(q, k, v, g, beta, **options)
 
@@ -87,7 +85,7 @@ def hf_recurrent_gated_delta_rule(
     supports=("packing", "scale"),
     timeout=_AUTOTUNING,
 )
-def fla_chunk_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> Any:
+def fla_chunk_gated_delta_rule(q: Array, k: Array, v: Array, **options: Foreign) -> Foreign:
     """FLA's `chunk_gated_delta_rule`."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
@@ -96,7 +94,7 @@ def fla_chunk_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> 
 
 @needs("fla")
 @declare("gated_delta_rule", device="cuda", supports=("packing", "scale"))
-def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any) -> Any:
+def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Foreign) -> Foreign:
     """FLA's `fused_recurrent_gated_delta_rule`."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
@@ -112,7 +110,7 @@ def fla_recurrent_gated_delta_rule(q: Array, k: Array, v: Array, **options: Any)
     supports=("channel_gates", "packing", "scale"),
     timeout=_AUTOTUNING,
 )
-def fla_chunk_kda(q: Array, k: Array, v: Array, **options: Any) -> Any:
+def fla_chunk_kda(q: Array, k: Array, v: Array, **options: Foreign) -> Foreign:
     """FLA's `chunk_kda`, the chunked rule with a gate for each channel."""
     from fla.ops.kda import chunk_kda
 

@@ -1,13 +1,13 @@
 """The causal convolution, as the checker sees it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, ClassVar
 
 import numpy as np
 
 from lastbit import _core
 from lastbit._base.arrays import Array, is_tensor
+from lastbit._base.foreign import Function, Keywords
 from lastbit._ops.conv.call import ConvInputs
 from lastbit._ops.conv.spec import CONV
 from lastbit._ops.tables.hf_config import ConfigLike
@@ -16,7 +16,7 @@ from lastbit.checker._ops import activations, pools, simple
 from lastbit.checker._ops.gdn.op import GatedDeltaRule
 from lastbit.checker._ops.simple import SimpleOp, is_float, widened
 from lastbit.checker._ops.terms import stacked
-from lastbit.checker._readings import Alternative, Fit, Open, Reading
+from lastbit.checker._readings import Alternative, Fit, Reading
 from lastbit.checker._suite.factors import Factor, Settings
 from lastbit.checker._trial import UPSTREAM, Arrays, Outcome, Trial
 
@@ -78,33 +78,33 @@ class CausalConv1d(SimpleOp):
     positional = ("x", "weight")
     differentiable = ("x", "weight", "bias")
     read_only = ("weight", "bias", "cu_seqlens", "state_indices")
-    letters: ClassVar[Mapping[str, str]] = {
+    letters = {
         **dict.fromkeys(("x", "out"), "b-t"),
         **dict.fromkeys(("state", "final_state"), "b--"),
         "weight": "--",
         "bias": "-",
     }
-    nouns: ClassVar[Mapping[str, str]] = {"-": "channel"}
+    nouns = {"-": "channel"}
     limits = ("sizes", "max_tokens")
     max_size = 32768
     causal = True
-    standard: ClassVar[Reading] = {"activation": "silu", "state_length": "W", "padding_slot": -1}
-    conventions: ClassVar[Mapping[str, tuple[object, ...] | Open]] = {
+    standard = {"activation": "silu", "state_length": "W", "padding_slot": -1}
+    conventions = {
         "activation": _ACTIVATIONS,
         "state_length": ("W", "W-1"),
         "padding_slot": pools.ANY_SLOT,
     }
-    shown_with: ClassVar[Mapping[str, str]] = {
+    shown_with = {
         "state_length": "state",
         "padding_slot": "state_pool",
     }
-    keywords: ClassVar[Mapping[str, str]] = {
+    keywords = {
         "bias": "bias",
         "state": "state",
         "packing": "cu_seqlens",
         "state_pool": "state_indices",
     }
-    features: ClassVar[Mapping[str, Need]] = {
+    features = {
         **dict.fromkeys(keywords, Need.OPTIONAL),
         "model_layout": Need.REQUIRED,
         "padding": Need.REQUIRED,
@@ -112,17 +112,15 @@ class CausalConv1d(SimpleOp):
         "other_widths": Need.PIECEMEAL,
         **simple.FEATURES,
     }
-    recipes: ClassVar[Mapping[str, str]] = {"hf-hopper": "those of lastbit.causal_conv1d"}
+    recipes = {"hf-hopper": "those of lastbit.causal_conv1d"}
     eager_recipes = ("hf-hopper",)
-    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        name: (name,) for name in ("x", "weight", "bias", "state", "out", "final_state")
-    }
+    suspects = {name: (name,) for name in ("x", "weight", "bias", "state", "out", "final_state")}
     regimes = ({}, {"tokens": 1})
     extras = (*suite.EXTRAS, *simple.EXTRAS)
 
     @classmethod
     def like(cls, config: ConfigLike) -> dict[str, object]:
-        rule: dict[str, Any] = GatedDeltaRule.like(config)
+        rule: Keywords = GatedDeltaRule.like(config)
         ((key_size, value_size),), (heads, key_heads) = rule["sizes"], rule["heads"]
         return {"sizes": 2 * key_heads * key_size + heads * value_size}
 
@@ -169,7 +167,7 @@ class CausalConv1d(SimpleOp):
     def writes(self, trial: Trial) -> tuple[str, ...]:
         return ("state",)
 
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         """A decode kernel is fed in pieces, and always gets a state."""
         if not (step := self.contract.max_tokens):
             return self._invoke_once(fn, arguments)
@@ -183,7 +181,7 @@ class CausalConv1d(SimpleOp):
             outs.append(_joined([out]))  # a copy, in case the kernel uses its buffer again
         return {"out": _joined(outs)} | ({"final_state": state} if "state" in arguments else {})
 
-    def _invoke_once(self, fn: Callable[..., Any], arguments: Arrays) -> Arrays:
+    def _invoke_once(self, fn: Function, arguments: Arrays) -> Arrays:
         """A state is updated in place, unless the kernel returns the new one too."""
         returned = self.returned(fn, arguments)
         if "state" not in arguments:
@@ -193,10 +191,12 @@ class CausalConv1d(SimpleOp):
             returned if several else (returned, arguments["state"]), ("out", "final_state")
         )
 
-    def _sequences(self, inputs: Arrays, reading: Reading) -> Iterator[tuple[Any, int | None]]:
+    def _sequences(
+        self, inputs: Arrays, reading: Reading
+    ) -> Iterator[tuple[slice | tuple[slice, ...], int | None]]:
         """Where each sequence is in x, and its slot in the state; None if it is padding."""
         spans = [np.s_[i : i + 1] for i in range(len(inputs["x"]))]
-        places: list[Any] = list(spans)
+        places: list[slice | tuple[slice, ...]] = list(spans)
         if "cu_seqlens" in inputs and "packing" not in reading:
             places = [np.s_[:, :, start:stop] for start, stop in pairwise(inputs["cu_seqlens"])]
         slots = inputs.get("state_indices", range(len(places)))
@@ -215,7 +215,8 @@ class CausalConv1d(SimpleOp):
 
     def model(self, trial: Trial, reading: Reading) -> Arrays:
         inputs = {n: widened(x) if is_float(x) else x for n, x in trial.inputs.items()}
-        x, weight, bias, state = (inputs.get(n) for n in ("x", "weight", "bias", "state"))
+        x, weight = inputs["x"], inputs["weight"]
+        bias, state = inputs.get("bias"), inputs.get("state")
         misread = {"reversed": weight[:, ::-1], "by tap": weight.reshape(weight.shape[::-1]).T}
         weight = misread.get(str(reading.get("taps")), weight)
         early, late = (None, bias) if "bias" in reading else (bias, None)
@@ -248,7 +249,8 @@ class CausalConv1d(SimpleOp):
         ).sum(0)
         offsets = inputs.get("cu_seqlens", np.array([0, x.shape[2]]))
         place = np.arange(x.shape[2]) - offsets[:-1].repeat(np.diff(offsets))
-        of_x, of_weight = [], []
+        of_x = []
+        of_weight: list[Array] = []
         for lag, tap in enumerate(weight.T[::-1]):  # the last tap meets the current token
             reached = of_sums * (place >= lag)
             of_x.append(np.roll(reached, -lag, 2) * tap[:, None])
@@ -259,10 +261,10 @@ class CausalConv1d(SimpleOp):
         return found
 
     def _call(self, trial: Trial) -> ConvInputs:
-        given = {name: trial.inputs.get(name) for name in ConvInputs._fields}
+        given: Arrays = {name: trial.inputs.get(name) for name in ConvInputs._fields}
         activation = "silu" if self.declared["activation"] == "silu" else None
         padding = pools.padding_slot(self.declared)
-        return ConvInputs(**given | {"activation": activation, "padding_slot": padding})
+        return ConvInputs(**given)._replace(activation=activation, padding_slot=padding)
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         call = self._call(trial)

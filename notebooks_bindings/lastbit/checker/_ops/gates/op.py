@@ -1,12 +1,12 @@
 """The gates of the gated delta rule, as the checker sees them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar
 
 import numpy as np
 
+from lastbit._base.foreign import Foreign, Function
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.gates.call import gdn_gates
 from lastbit._ops.gates.spec import GATES
@@ -44,34 +44,32 @@ class GdnGates(SimpleOp):
     positional = ("a", "b", "A_log", "dt_bias")
     differentiable = positional
     read_only = ("A_log", "dt_bias")
-    letters: ClassVar[Mapping[str, str]] = {
+    letters = {
         **dict.fromkeys(("a", "b", *outputs), "bth"),
         **dict.fromkeys(read_only, "h"),
     }
-    nouns: ClassVar[Mapping[str, str]] = {"-": "channel"}
+    nouns = {"-": "channel"}
     limits = ("sizes", "heads")
-    standard: ClassVar[Reading] = {"beta_factor": 1, "lower_bound": 0}
-    conventions: ClassVar[Mapping[str, Open]] = {
+    standard = {"beta_factor": 1, "lower_bound": 0}
+    conventions = {
         "beta_factor": POSITIVE,
         "lower_bound": Open(
             "a negative number, or 0 for none",
             lambda x: isinstance(x, int | float) and (x == 0 or POSITIVE.accepts(-x)),
         ),
     }
-    features: ClassVar[Mapping[str, Need]] = {
+    features = {
         "float32_parameters": Need.OPTIONAL,
         "channel_gates": Need.OPT_IN,
         **{feature: need for feature, need in simple.FEATURES.items() if feature != "odd_sizes"},
     }
-    recipes: ClassVar[Mapping[str, str]] = {
+    recipes = {
         "hf-hopper": "those of HF's GDN models, with torch's softplus",
         "kda": "those of HF's KDA models, with log(1 + exp(x))",
     }
     eager_recipes = tuple(recipes)
     extras = (*simple.EXTRAS, *({"backward": "yes", "values": f"huge-{x}"} for x in "ab"))
-    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        name: (name,) for name in (*positional, *outputs)
-    }
+    suspects = {name: (name,) for name in (*positional, *outputs)}
 
     def validate(self) -> None:
         if self.contract.sizes and not self.tries("channel_gates"):
@@ -133,7 +131,7 @@ class GdnGates(SimpleOp):
     def shrinkable(self, trial: Trial) -> str:
         return "bt" if self.tries("channel_gates") else super().shrinkable(trial)
 
-    def _through(self, gates: Any, trial: Trial, **options: Any) -> Arrays:
+    def _through(self, gates: Function, trial: Trial, **options: Foreign) -> Arrays:
         options["beta_scale"] = number_in(self.declared, "beta_factor")
         options["lower_bound"] = number_in(self.declared, "lower_bound") or None
         return named(gates(**without_upstream(trial.inputs), **options), self.outputs)

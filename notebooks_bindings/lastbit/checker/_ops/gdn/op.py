@@ -1,15 +1,15 @@
 """The gated delta rule, as the checker sees it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, ClassVar
 
 import numpy as np
 
 from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name, is_tensor
+from lastbit._base.foreign import Fields, Function
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._ops.gates.call import gdn_gates
 from lastbit._ops.gdn.call import GdnInputs, GdnOptions
@@ -74,13 +74,13 @@ class GatedDeltaRule(Op):
     standard = STANDARD
     conventions = CONVENTIONS
     forms = ("gate", "state_layout")
-    shown_with: ClassVar[Mapping[str, str]] = {
+    shown_with = {
         "head_mapping": "grouped_heads",
         "epsilon": "l2norm",
         "padding_slot": "state_pool",
         "state_dtype": "state_pool",
     }
-    features: ClassVar[Mapping[str, Need]] = {
+    features = {
         "gradients": Need.OPTIONAL,
         "state_gradients": Need.OPTIONAL,
         "initial_state": Need.REQUIRED,
@@ -101,12 +101,12 @@ class GatedDeltaRule(Op):
         "token_states": Need.OPT_IN,
         **SHARED_FEATURES,
     }
-    keywords: ClassVar[Mapping[str, str]] = {
+    keywords = {
         "packing": "cu_seqlens",
         "scale": "scale",
         "state_pool": "state_indices",
     }
-    recipes: ClassVar[Mapping[str, str]] = {
+    recipes = {
         f"{profile}/{rule}": f"the profile {profile}, {use}"
         for profile in _core.profiles
         for rule, use in _RULES.items()
@@ -115,7 +115,7 @@ class GatedDeltaRule(Op):
     regimes = suite.REGIMES
     extras = suite.EXTRAS
     causal = True
-    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
+    suspects = {
         "gate": ("g",),
         "beta": ("beta",),
         "gates": ("g", "beta"),
@@ -129,7 +129,7 @@ class GatedDeltaRule(Op):
         "output": ("out",),
     }
     own_factors = ("gate", "beta", "q", "output")
-    renamed: ClassVar[Mapping[str, Blame]] = {
+    renamed = {
         "narrow state": Blame("narrow state", "narrow state"),
         "narrow final state": Blame("narrow state", "narrow state"),
         "state transposed": Blame("convention", "state transposed"),
@@ -151,8 +151,8 @@ class GatedDeltaRule(Op):
     def like(cls, config: ConfigLike) -> dict[str, object]:
         fields = text_model(config).fields
         keys = ("key_head_dim", "value_head_dim", "num_value_heads", "num_key_heads")
-        numbers = [count(f"like: linear_{key}", fields.get(f"linear_{key}")) for key in keys]
-        return {"sizes": [tuple(numbers[:2])], "heads": tuple(numbers[2:])}
+        k, v, hv, hk = (count(f"like: linear_{key}", fields.get(f"linear_{key}")) for key in keys)
+        return {"sizes": [(k, v)], "heads": (hv, hk)}
 
     def factors(self) -> Iterable[Factor]:
         return suite.factors(self)
@@ -224,7 +224,7 @@ class GatedDeltaRule(Op):
         self._gap(case | standard, "chunked", DEFAULT_PROFILE)
         return case, dtype_name(case["q"].dtype)
 
-    def from_model(self, inputs: Arrays, recipe: Mapping[str, Any]) -> Arrays:
+    def from_model(self, inputs: Arrays, recipe: Fields) -> Arrays:
         return in_declared_form(inputs, self.declared)
 
     def features_of(self, inputs: Arrays) -> Iterator[str]:
@@ -251,7 +251,7 @@ class GatedDeltaRule(Op):
         dense = name in ("A_log", "dt_bias", *self.read_only)
         return "dense" if dense else super().layout_of(trial, name)
 
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         tokens = arguments["v"].shape[1]
         step = self.contract.max_tokens or tokens
         spans = pairwise([0, *trial.cuts, tokens])
@@ -270,7 +270,7 @@ class GatedDeltaRule(Op):
             outs.append(_joined([out]))  # a copy, in case the kernel uses its buffer again
         return {"out": _joined(outs), "final_state": state}
 
-    def _invoke_padded(self, fn: Callable[..., Any], options: Arrays) -> Arrays:
+    def _invoke_padded(self, fn: Function, options: Arrays) -> Arrays:
         options = dict(options)
         tokens = options["v"].shape[1]
         if padding := -tokens % (self.contract.token_multiple or 1):

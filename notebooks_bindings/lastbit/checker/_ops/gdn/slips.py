@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from itertools import starmap
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from .conventions import (
 _NO_L2NORM = "If it has no l2norm, declare lacks=['l2norm']."
 _NO_STATE = "If it takes none, declare lacks=['initial_state']."
 # entry, value, kind, name, text
-_SLIPS: tuple[tuple[Any, ...], ...] = (
+_SLIPS = (
     ("gate", "multiplier", "convention", "gate space", "g is taken as the decay, not as its log"),
     ("gate", "log2", "convention", "gate space", "The decay is 2^g"),
     ("gate", "negated", "convention", "gate space", "The decay is exp(-g)"),
@@ -96,7 +96,7 @@ _TOKEN_BY_TOKEN = (
 def alternatives(outcome: Outcome) -> Iterator[Alternative | Fit]:
     inputs = outcome.trial.inputs
     raw = "a" in inputs
-    yield from (Alternative(*slip) for slip in _SLIPS if not (raw and slip[0] == "gate"))
+    yield from (x for x in starmap(Alternative, _SLIPS) if not (raw and x.entry == "gate"))
     yield from raw_gates.alternatives() if raw else ()
     yield from token_states.ALTERNATIVES if token_states.KEYWORD in inputs else ()
     if has_channel_gates(inputs):

@@ -1,14 +1,14 @@
 """The triangular inverse, as the checker sees it."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
 
 import numpy as np
 
 from lastbit import _core, oracle, simulate
 from lastbit._base.arrays import Array, dtype_name
+from lastbit._base.foreign import Function
 from lastbit._ops.inverse.spec import INVERSE
 from lastbit._ops.tables.hf_config import ConfigLike
 from lastbit.checker._op import SHARED_FEATURES, COutput, Inquiry, Label, Need, Op
@@ -69,17 +69,17 @@ class TriInverse(Op):
     default_dtypes = ("float32", "bfloat16", "float16")
     limits = ("sizes",)
     headroom = 4
-    standard: ClassVar[Reading] = {"sign": "plus", "result": "lower"}
-    conventions: ClassVar[Mapping[str, tuple[Hashable, ...]]] = {
+    standard = {"sign": "plus", "result": "lower"}
+    conventions = {
         "sign": ("plus", "minus"),
         "result": ("lower", "transposed", "strict"),
     }
-    features: ClassVar[Mapping[str, Need]] = {
+    features = {
         "unmasked": Need.PIECEMEAL,
         "batch_axes": Need.OPTIONAL,
         **SHARED_FEATURES,
     }
-    recipes: ClassVar[Mapping[str, str]] = {
+    recipes = {
         "torch": "torch's solve_triangular on Hopper, at n = 64",
         "substitution": "forward substitution by columns",
         "doubling": "block doubling",
@@ -87,11 +87,9 @@ class TriInverse(Op):
     }
     eager_recipes = ("torch",)
     forms = ("sign",)
-    nouns: ClassVar[Mapping[str, str]] = {"b": "matrix", "h": "inner matrix", "t": "row"}
-    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {"input": ("l",), "result": ("inverse",)}
-    renamed: ClassVar[Mapping[str, Blame]] = {
-        "result clamped": Blame("exponent range", "result clamped")
-    }
+    nouns = {"b": "matrix", "h": "inner matrix", "t": "row"}
+    suspects = {"input": ("l",), "result": ("inverse",)}
+    renamed = {"result clamped": Blame("exponent range", "result clamped")}
 
     def validate(self) -> None:
         for size in self.contract.sizes:
@@ -130,7 +128,7 @@ class TriInverse(Op):
     def shrinkable(self, trial: Trial) -> str:
         return "bh" if self.contract.sizes else "bht"
 
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         returned = fn(arguments["l"])
         return {
             "inverse": arguments["l"] if returned is None and self.contract.inplace else returned

@@ -1,18 +1,18 @@
 """The gated RMS norm, as the checker sees it."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterator
 
+from lastbit._base.foreign import Foreign, Function, Keywords
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.norm.call import gated_rms_norm
 from lastbit._ops.norm.spec import GATED_NORM
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import COutput, Need
+from lastbit.checker._op import COutput
 from lastbit.checker._ops import activations, simple
 from lastbit.checker._ops.activations import activated, slope
 from lastbit.checker._ops.gdn.op import GatedDeltaRule
 from lastbit.checker._ops.simple import widened, without_upstream
-from lastbit.checker._readings import POSITIVE, Alternative, Fit, Open, Reading
+from lastbit.checker._readings import POSITIVE, Alternative, Fit, Reading
 from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import Factor, Settings
 from lastbit.checker._trial import UPSTREAM, Arrays, Outcome, Trial
@@ -36,27 +36,23 @@ class GatedRmsNorm(Norm):
     differentiable = positional
     read_only = ("weight",)
     max_size = 8192
-    letters: ClassVar[Mapping[str, str]] = dict.fromkeys(("x", "gate", "out"), "bth-") | {
-        "weight": "-"
-    }
-    standard: ClassVar[Reading] = {"activation": "silu", "epsilon": EPSILON, "weight": "plain"}
-    conventions: ClassVar[Mapping[str, tuple[object, ...] | Open]] = {
+    letters = dict.fromkeys(("x", "gate", "out"), "bth-") | {"weight": "-"}
+    standard = {"activation": "silu", "epsilon": EPSILON, "weight": "plain"}
+    conventions = {
         "activation": _ACTIVATIONS,
         "epsilon": POSITIVE,
     }
-    features: ClassVar[Mapping[str, Need]] = FEATURES
-    recipes: ClassVar[Mapping[str, str]] = {
+    features = FEATURES
+    recipes = {
         "step": "Qwen3.5's, which rounds the norm, and then its product with the weight",
         "wide": "FP32 throughout, then one cast",
     }
     eager_recipes = ("step",)
-    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
-        name: (name,) for name in (*positional, *outputs)
-    }
+    suspects = {name: (name,) for name in (*positional, *outputs)}
 
     @classmethod
     def like(cls, config: ConfigLike) -> dict[str, object]:
-        rule: dict[str, Any] = GatedDeltaRule.like(config)
+        rule: Keywords = GatedDeltaRule.like(config)
         return {"sizes": [size for _, size in rule["sizes"]], "heads": rule["heads"]}
 
     def factors(self) -> Iterator[Factor]:
@@ -84,7 +80,7 @@ class GatedRmsNorm(Norm):
         flat = {name: x.reshape(1, -1, 1, x.shape[-1]) for name, x in arrays.items()}
         return super().adopt(inputs | flat)
 
-    def _through(self, norm: Any, trial: Trial, **options: Any) -> Arrays:
+    def _through(self, norm: Function, trial: Trial, **options: Foreign) -> Arrays:
         inputs = without_upstream(trial.inputs) | {"eps": self.eps_of(trial.inputs)}
         return {"out": norm(**inputs, activation=self.declared["activation"], **options)}
 

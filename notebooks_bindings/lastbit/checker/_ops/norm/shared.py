@@ -1,14 +1,14 @@
 """What the two norms share: their epsilon, their weights, and the ways to get either wrong."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from inspect import Parameter, signature
-from typing import Any, ClassVar
 
 import numpy as np
 
 from lastbit import _core
 from lastbit._base.arrays import Array, numpy_dtype
+from lastbit._base.foreign import Foreign, Function
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._ops.norm.operators import GatedNormInputs, GatedNormOptions
 from lastbit.checker._kernel import parameters_of
@@ -44,11 +44,11 @@ _EPSILON_FORMS = {
 
 
 class Norm(SimpleOp):
-    keywords: ClassVar[Mapping[str, str]] = {"eps": "eps"}
+    keywords = {"eps": "eps"}
     limits = ("sizes", "heads")
     own_factors = ("x", "inputs", "q", "k")  # to a norm, a factor on these is another epsilon
     headroom = 2
-    extras: ClassVar[tuple[Settings, ...]] = (
+    extras = (
         *({"dtype": "float16", "values": f"huge-{name}"} for name in ("x", "gate", "q", "k")),
         *simple.EXTRAS,
         *({"backward": "yes", "values": f"tiny-{name}"} for name in "xq"),
@@ -79,7 +79,7 @@ class Norm(SimpleOp):
     def eps_of(self, inputs: Arrays) -> float:
         return float(inputs.get("eps", number_in(self.declared, "epsilon")))
 
-    def returned(self, fn: Callable[..., Any], arguments: Arrays) -> Any:
+    def returned(self, fn: Function, arguments: Arrays) -> Foreign:
         """A kernel's own default for eps is checked too, so it gets one only if it has none."""
         if (
             "eps" in parameters_of(fn)

@@ -1,13 +1,13 @@
 """The norm of q and k fused with RoPE, as the checker sees it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
 
 import numpy as np
 
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Foreign, Function
 from lastbit._base.profiles import parity_unwarned
 from lastbit._ops.norm.call import norm_rope
 from lastbit._ops.norm.spec import NORM_ROPE
@@ -18,7 +18,7 @@ from lastbit.checker._ops.rope import readings as rope_readings
 from lastbit.checker._ops.rope import suite as rope_suite
 from lastbit.checker._ops.rope.op import Rope
 from lastbit.checker._ops.simple import without_upstream
-from lastbit.checker._readings import POSITIVE, Alternative, Fit, Open, Reading
+from lastbit.checker._readings import POSITIVE, Alternative, Fit, Reading
 from lastbit.checker._reference import Baseline
 from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import DRAW, Factor, Settings, size_of
@@ -47,32 +47,32 @@ class NormRope(Norm):
     differentiable = positional[:4]
     read_only = positional[2:]
     max_size = 512
-    letters: ClassVar[Mapping[str, str]] = {
+    letters = {
         **dict.fromkeys(("q", "q_out"), "bht-"),
         **dict.fromkeys(("k", "k_out"), "bgt-"),
         **dict.fromkeys(("q_weight", "k_weight"), "-"),
         **dict.fromkeys(("cos", "sin"), "bt-"),
     }
-    standard: ClassVar[Reading] = {**Rope.standard, "epsilon": EPSILON, "weight": "one_plus"}
-    conventions: ClassVar[Mapping[str, tuple[object, ...] | Open]] = {
+    standard = {**Rope.standard, "epsilon": EPSILON, "weight": "one_plus"}
+    conventions = {
         "weight": tuple(reversed(WEIGHTS)),
         "epsilon": POSITIVE,
         **Rope.conventions,
     }
     forms = Rope.forms
     shown_with = Rope.shown_with
-    features: ClassVar[Mapping[str, Need]] = {
+    features = {
         "model_layout": Need.REQUIRED,
         "partial_width": Need.OPTIONAL,
         **FEATURES,
     }
-    recipes: ClassVar[Mapping[str, str]] = {
+    recipes = {
         "wide": "Qwen3.5's, which rounds once before eager's RoPE",
         "step": "Qwen3's, which rounds the norm, and then its product with the weight",
     }
     eager_recipes = tuple(recipes)
     regimes = Rope.regimes
-    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
+    suspects = {
         **Rope.suspects,
         "weights": ("q_weight", "k_weight"),
     }
@@ -119,13 +119,13 @@ class NormRope(Norm):
         weights = {name: self.weight(s, name, size_of(s)[0]) for name in ("q_weight", "k_weight")}
         return case | weights | self.eps_keyword(s)
 
-    def _through(self, fused: Any, inputs: Arrays, **options: Any) -> tuple[Array, Array]:
+    def _through(self, fused: Function, inputs: Arrays, **options: Foreign) -> tuple[Array, Array]:
         options["one_plus_weight"] = self.declared["weight"] == "one_plus"
         inputs = without_upstream(inputs) | {"eps": self.eps_of(inputs)}
         q, k = fused(**inputs, unsqueeze_dim=self._head_axis, **options)
         return q, k
 
-    def _normalised(self, fused: Any, trial: Trial, **options: Any) -> Trial:
+    def _normalised(self, fused: Function, trial: Trial, **options: Foreign) -> Trial:
         """RoPE's case, in which q and k have been through the norm and turned by an angle of 0."""
         sin = np.zeros_like(trial.inputs["sin"], shape=(*trial.inputs["sin"].shape[:2], 2))
         q, k = self._through(
@@ -137,7 +137,8 @@ class NormRope(Norm):
         return self._rope.truth(self._normalised(self.spec.oracle, trial, progress=False))
 
     def gradient_terms(self, trial: Trial) -> Arrays:
-        turned_back, found = self._rope.truth(trial), {}
+        turned_back = self._rope.truth(trial)
+        found: Arrays = {}
         for name in "qk":
             upstream = turned_back[GRADIENT + name]
             found |= self.norm_terms(trial.inputs, name, f"{name}_weight", upstream)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from lastbit._base.arrays import dtype_name, is_tensor, numpy_dtype, to_numpy, to_torch
+from lastbit._base.foreign import Fields, Foreign, Function, Keywords
 from lastbit.checker._contract import Contract
-from lastbit.checker._kernel import Function, one_line, parameters_of
+from lastbit.checker._kernel import one_line, parameters_of
 from lastbit.checker._op import SHARED_FEATURES, Need, Op
 from lastbit.checker._ops import simple
 from lastbit.checker._ops.simple import SimpleOp, is_float, widened, without_upstream
@@ -24,9 +25,7 @@ SIZES = ("rows", "heads", "tokens", "size")
 _DRAWS = 8
 
 
-def call_generator(
-    generate: Function, settings: Mapping[str, Any], dtype: str, seed: int
-) -> Arrays:
+def call_generator(generate: Function, settings: Fields, dtype: str, seed: int) -> Arrays:
     """Without a parameter `dtype`, the generator's floats are cast to it."""
     import torch
 
@@ -53,7 +52,7 @@ class OwnOp(SimpleOp):
     function: ClassVar[Function]
     """The reference."""
     generate: ClassVar[Function]
-    choices: ClassVar[Mapping[str, Sequence[Any]]]
+    choices: ClassVar[Mapping[str, Sequence[Foreign]]]
     floats: ClassVar[tuple[str, ...]]
     """The inputs that are arrays of floats."""
     elements: ClassVar[float]
@@ -74,7 +73,7 @@ class OwnOp(SimpleOp):
     max_size = 16384
     headroom = 8  # its sums may be of any length, and in any order
 
-    def __reduce__(self) -> tuple[Callable[..., Op], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., Op], tuple[object, ...]]:
         """A child process only calls the kernel, and so needs none of the user's definition."""
         kept = ("name", "outputs", "positional", "differentiable", "letters")
         return _for_calls, ({name: getattr(self, name) for name in kept}, self.contract)
@@ -105,7 +104,7 @@ class OwnOp(SimpleOp):
         return float(self.elements * np.prod([int(settings.get(n, 1)) for n in SIZES]) / 256)
 
     def draw(self, settings: Settings) -> Arrays:
-        given: dict[str, Any] = {n: int(x) for n, x in settings.items() if n in SIZES}
+        given: Keywords = {n: int(x) for n, x in settings.items() if n in SIZES}
         given |= {n: values[int(settings[f"{n}-choice"])] for n, values in self.choices.items()}
         return call_generator(self.generate, given, str(settings["dtype"]), self.seed(settings))
 
@@ -121,7 +120,7 @@ class OwnOp(SimpleOp):
         varied = parameters_of(self.generate)
         return {noun: n for noun, n in super().reach(trial).items() if noun in varied}
 
-    def with_names(self, returned: Any) -> Arrays:
+    def with_names(self, returned: Foreign) -> Arrays:
         """A scalar, such as a loss, is given an axis."""
         results = super().with_names(returned)
         return {n: x.reshape(1) if getattr(x, "ndim", 1) == 0 else x for n, x in results.items()}
@@ -193,6 +192,6 @@ class OwnOp(SimpleOp):
         return self._result_dtypes[kinds][output]
 
 
-def _for_calls(attributes: dict[str, Any], contract: Contract) -> Op:
+def _for_calls(attributes: Keywords, contract: Contract) -> Op:
     op: Op = type(attributes["name"], (OwnOp,), attributes)(contract)
     return op

@@ -5,15 +5,15 @@ tables are measured from its results, and diagnosed as tables are.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
 
 import numpy as np
 
 from lastbit import oracle
 from lastbit._base.arrays import Array
+from lastbit._base.foreign import Foreign, Function
 from lastbit._ops.positions.spec import POSITIONS
 from lastbit._ops.rope.call import rope
 from lastbit._ops.tables.config import read_rope_config
@@ -64,21 +64,19 @@ class RopePositions(SimpleOp):
     read_only = ("position_ids",)
     # A lane counts as a head, so that each is a tile of its own: the noise in a fast pair's angle
     # would hide a slow pair that never turns.
-    letters: ClassVar[Mapping[str, str]] = dict.fromkeys(("q", "k", *outputs), "b-th")
-    nouns: ClassVar[Mapping[str, str]] = {"h": "lane", "-": "head"}
+    letters = dict.fromkeys(("q", "k", *outputs), "b-th")
+    nouns = {"h": "lane", "-": "head"}
     stretch = 1
     limits = ("sizes", "heads")
-    standard: ClassVar[Reading] = {"pairing": "half"}
-    conventions: ClassVar[Mapping[str, tuple[object, ...]]] = {"pairing": tuple(_PAIRINGS)}
-    features: ClassVar[Mapping[str, Need]] = {
+    standard = {"pairing": "half"}
+    conventions = {"pairing": tuple(_PAIRINGS)}
+    features = {
         **RopeTables.features,
         "model_layout": Need.REQUIRED,
         "shared_positions": Need.OPTIONAL,
         "gradients": Need.OPTIONAL,
     }
-    recipes: ClassVar[Mapping[str, str]] = {
-        name: f"lastbit.rope_tables, then {Rope.recipes[name]}" for name in ("step", "wide")
-    }
+    recipes = {name: f"lastbit.rope_tables, then {Rope.recipes[name]}" for name in ("step", "wide")}
     eager_recipes = ("step",)
     extras = (
         *RopeTables.extras,
@@ -86,7 +84,7 @@ class RopePositions(SimpleOp):
         {"backward": "yes", "scaling": "yarn"},
         {"backward": "yes", "size": "256x64"},
     )
-    suspects: ClassVar[Mapping[str, tuple[str, ...]]] = {
+    suspects = {
         "outputs": outputs,
         "q": ("q",),
         "k": ("k",),
@@ -158,7 +156,7 @@ class RopePositions(SimpleOp):
     def shrinkable(self, trial: Trial) -> str:
         return "bt"
 
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         q, k, positions, config = (arguments[name] for name in self.positional)
         returned = fn(q, k, positions, copy.deepcopy(config))
         return named(
@@ -173,9 +171,7 @@ class RopePositions(SimpleOp):
     def _of_tables(self, trial: Trial) -> Trial:
         return replace(trial, inputs={n: trial.inputs[n] for n in ("config", "position_ids")})
 
-    def _rotated(
-        self, rotate: Callable[..., Any], trial: Trial, tables: Arrays, **how: Any
-    ) -> Arrays:
+    def _rotated(self, rotate: Function, trial: Trial, tables: Arrays, **how: Foreign) -> Arrays:
         arrays = (trial.inputs["q"], trial.inputs["k"], *tables.values())
         rotated = rotate(*arrays, table="pair", pairing=self.declared["pairing"], **how)
         return named(rotated, self.outputs)

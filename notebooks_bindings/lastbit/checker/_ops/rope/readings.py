@@ -1,6 +1,7 @@
 """The ways to read RoPE: HF's, other conventions, and known slips."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from itertools import starmap
 
 import numpy as np
 
@@ -54,7 +55,7 @@ _SLIPS = (
 
 
 def alternatives(full_width_tables: bool) -> Iterator[Alternative | Fit]:
-    yield from (Alternative(*slip) for slip in _SLIPS if full_width_tables or slip[0] != "table")
+    yield from (x for x in starmap(Alternative, _SLIPS) if full_width_tables or x.entry != "table")
     yield factor_fit("k_factor", "scale", "k is")
     yield factor_fit("q_factor", "scale", "q is")
 

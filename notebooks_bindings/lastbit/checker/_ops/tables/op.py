@@ -1,13 +1,13 @@
 """RoPE's tables, as the checker sees them."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar
 
 import numpy as np
 
 from lastbit._base.arrays import Array, is_tensor, numpy_dtype
+from lastbit._base.foreign import Function
 from lastbit._ops.tables.call import rope_tables
 from lastbit._ops.tables.hf_config import ConfigLike
 from lastbit._ops.tables.spec import TABLES
@@ -56,23 +56,19 @@ class RopeTables(Op):
     default_dtypes = ("float32", "bfloat16")
     limits = ("sizes",)
     stretch = 1
-    nouns: ClassVar[Mapping[str, str]] = {"h": "entry"}
-    standard: ClassVar[Reading] = {"layout": "half"}
-    conventions: ClassVar[Mapping[str, tuple[Hashable, ...]]] = {
-        "layout": ("half", "adjacent", "pair")
-    }
+    nouns = {"h": "entry"}
+    standard = {"layout": "half"}
+    conventions = {"layout": ("half", "adjacent", "pair")}
     forms = ("layout",)
-    features: ClassVar[Mapping[str, Need]] = {
+    features = {
         **dict.fromkeys((*_OPTIONAL, *_SPELLINGS), Need.OPTIONAL),
         "batches": Need.REQUIRED,
         "odd_sizes": Need.PIECEMEAL,
         "strides": Need.PIECEMEAL,
     }
-    recipes: ClassVar[Mapping[str, str]] = {
-        "hf-hopper": "those of lastbit.rope_tables, which are HF's steps on Hopper"
-    }
+    recipes = {"hf-hopper": "those of lastbit.rope_tables, which are HF's steps on Hopper"}
     eager_recipes = ("hf-hopper",)
-    extras: ClassVar[tuple[Settings, ...]] = (
+    extras = (
         *({"scaling": x, "reach": 20000} for x in ("dynamic", "longrope")),
         *({"scaling": x, "reach": n} for x in ("dynamic", "longrope") for n in (4095, 4096)),
         {"mrope": "interleaved", "size": "128x128", "theta": "10000000", "reach": 32767},
@@ -119,7 +115,7 @@ class RopeTables(Op):
         positions = np.atleast_2d(np.asarray(inputs["position_ids"]))
         return {"config": inputs["config"], "position_ids": positions}, self.contract.dtypes[0]
 
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         positions, options = arguments["position_ids"], {}
         if "dtype" in parameters_of(fn):
             options["dtype"] = numpy_dtype(trial.dtype)
