@@ -73,7 +73,8 @@ def _draw_map(cells: dict[str, list[Row]], cases: list[Row], noun: str) -> Figur
     ticks = range(0, count, math.ceil(count / _MOST_LABELS))
     for axes in panels:
         axes.set_yticks(ticks, [_label(cases[i]) for i in ticks], size=8.5, **_plot.AS_TYPED)
-    figure.colorbar(image, ax=panels, label=_plot.ERROR, extend="max", pad=0.015)
+    slim = 6 * figure.get_figheight()  # as wide in a tall figure as in a low one
+    figure.colorbar(image, ax=panels, label=_plot.ERROR, extend="max", pad=0.015, aspect=slim)
     return figure
 
 
