@@ -363,7 +363,7 @@ FAULTY = [
     of_gates("spelled-out", gates("spelled out"), "backward", **TRAINED),
     of_conv("slot-0-pads", conv(padding=0), "convention: padding slot", lacks="padding"),
     of_conv("flipped-gradient", backward_of(conv(), 1, lambda x: x.flip(1)), "backward"),
-    of_conv("padded-tail", conv("padded tail"), "indexing: partial block"),
+    of_conv("padded-tail", conv("padded tail"), "carry: state"),
     of_conv("masked", conv_masked, "indexing: NaN spreads"),
     of_conv("flipped", conv("flipped"), "formula: taps reversed"),
     of_conv("no-bias", conv("no bias"), "formula: bias ignored"),

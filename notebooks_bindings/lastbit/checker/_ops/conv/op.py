@@ -1,6 +1,8 @@
 """The causal convolution, as the checker sees it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -17,6 +19,7 @@ from lastbit.checker._ops.gdn.op import GatedDeltaRule
 from lastbit.checker._ops.simple import SimpleOp, is_float, widened
 from lastbit.checker._ops.terms import stacked
 from lastbit.checker._readings import Alternative, Fit, Reading
+from lastbit.checker._reference import UNIT_ROUNDOFF, Baseline
 from lastbit.checker._suite.factors import Factor, Settings
 from lastbit.checker._trial import UPSTREAM, Arrays, Outcome, Trial
 
@@ -259,6 +262,17 @@ class CausalConv1d(SimpleOp):
         if "bias" in inputs:
             found["bias"] = stacked(inputs["bias"], of_sums.swapaxes(1, 2))
         return found
+
+    def sound(self, trial: Trial) -> list[Baseline]:
+        return [*super().sound(trial), partial(self._with_narrow_sums, trial)]
+
+    def _with_narrow_sums(self, trial: Trial) -> Arrays:
+        """Products and sums in the inputs' dtype err by the size of the terms, which may cancel."""
+        linear = {**self.declared, "activation": "none"}
+        squares = {n: widened(x) ** 2 if is_float(x) else x for n, x in trial.inputs.items()}
+        size = np.sqrt(self.model(replace(trial, inputs=squares), linear)["out"])
+        sums = self.model(trial, linear)["out"] + UNIT_ROUNDOFF[trial.dtype] / 2 * size
+        return {"out": activations.activated(self.declared["activation"], sums)}
 
     def _call(self, trial: Trial) -> ConvInputs:
         given: Arrays = {name: trial.inputs.get(name) for name in ConvInputs._fields}

@@ -12,14 +12,15 @@ from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Setting
 from lastbit.checker._trial import Arrays
 
 EXTRAS: tuple[Settings, ...] = (
-    *({"history": history, "tokens": n} for history in ("state", "pool") for n in (2, 3, 4, 5)),
-    *({"history": "state", "tokens": n} for n in (64, 129, 1024)),
-    *({"history": history, "packing": "ragged"} for history in ("state", "padded-pool")),
+    *({"pool": "pool", "tokens": n} for n in (2, 3, 4, 5)),
+    *({"history": "state", "tokens": n} for n in (2, 3, 4, 5, 64, 129, 1024)),
+    {"history": "state", "packing": "ragged"},
+    {"pool": "padded-pool", "packing": "ragged"},
     {"history": "state", "taps": "2", "tokens": 1},
     {"history": "state", "bias": "yes", "tokens": 1},
     {"history": "state", "dtype": "float32"},
-    {"history": "pool", "packing": "empty"},
-    {"history": "pool", "rows": 64, "tokens": 1},
+    {"pool": "pool", "packing": "empty"},
+    {"pool": "pool", "rows": 64, "tokens": 1},
     {"size": "8192", "rows": 9, "tokens": 1},
     {"packing": "ragged", "rows": 2, "nan": "x"},
     {"packing": "ragged", "rows": 64, "tokens": 8},
@@ -44,12 +45,11 @@ def factors(op: Op) -> Iterator[Factor]:
     yield Choice("taps", (Level("4"), *others))
     with_bias = Level("yes", "with a bias", Blame("formula", "bias term"), ("bias",))
     yield Choice("bias", (Level("no"), with_bias))
-    history = (
-        Level("none"),
-        Level("state", "with a state", Blame("carry", "state"), ("state",)),
-        *pools.levels("", "on a pool of states", pools.POOL, {"rows": 3}, "state", "state_pool"),
-    )
-    yield Choice("history", history)
+    with_state = Level("state", "with a state", Blame("carry", "state"), ("state",))
+    yield Choice("history", (Level("none"), with_state))
+    needs: Settings = {"rows": 3, "history": "state"}
+    pooled = pools.levels("", "on a pool of states", pools.POOL, needs, "state", "state_pool")
+    yield Choice("pool", (Level("none"), *pooled))
     packed = partial(
         Level, blame=Blame("carry", "packing"), needs={"rows": 6}, shows="packed equals separate"
     )
@@ -71,7 +71,8 @@ def allows(op: Op, s: Settings) -> bool:
     with_state = s["history"] != "none" or step is not None
     conflicts = (
         int(s["rows"]) > 1 and not packed and not op.tries("batches"),
-        s["rows"] == 1 and (s["packing"] == "empty" or s["history"] == "padded-pool"),
+        s["rows"] == 1 and (s["packing"] == "empty" or s["pool"] == "padded-pool"),
+        s["pool"] != "none" and s["history"] == "none",
         with_state and (s["taps"] == "1" or s["backward"] == "yes"),
         s["layout"] == "far" and (packed or with_state or s["bias"] == "yes"),
         step is not None and (packed or int(s["tokens"]) > _MAX_CALLS * step),
@@ -101,8 +102,8 @@ def draw(op: Op, s: Settings) -> Arrays:
         case["bias"] = random("bias", (channels,))
     if s["packing"] != "none":
         case["cu_seqlens"] = offsets
-    if "pool" in str(s["history"]):
-        padded = s["history"] == "padded-pool"
+    if s["pool"] != "none":
+        padded = s["pool"] == "padded-pool"
         case["state_indices"] = pools.indices([rows], op.declared, padded=padded)
         rows += pools.SPARE_SLOTS
     if s["history"] != "none":
