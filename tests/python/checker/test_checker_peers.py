@@ -78,6 +78,7 @@ def test_eager_is_sound_on_a_gpu(op, fn):
         ("tri_inverse", adapters.fla_solve_tril, "fla"),
         ("gated_rms_norm", adapters.fla_gated_rms_norm, "fla"),
         ("gated_delta_rule", adapters.fla_chunk_kda, "fla"),
+        ("gated_delta_rule", adapters.fla_recurrent_kda, "fla"),
     ],
 )
 def test_peers_are_sound(op, fn, package, monkeypatch):
