@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import pytest
-
 PROGRAM = """
 import sys
 from pathlib import Path
@@ -15,7 +13,12 @@ import safetensors.numpy
 from lastbit.checker import export_cases, verify_cases
 
 folder = Path(sys.argv[1])
-export_cases("gated_delta_rule", folder, dtypes="float32", sizes=64, supports="gradients")
+small = {"dtypes": "float32", "sizes": 16, "heads": 2, "quick": True}
+export_cases("gated_delta_rule", folder, supports=("gradients", "state_gradients"), **small)
+for answers in ("oracle", "twin"):
+    files = map(safetensors.numpy.load_file, (folder / answers).iterdir())
+    gradients = {name for file in files for name in file if name.startswith("grad_")}
+    assert gradients == {f"grad_{name}" for name in (*"qkvg", "beta", "initial_state")}
 verify_cases(folder, folder / "twin").assert_ok()
 
 spoiled = 0
@@ -29,6 +32,5 @@ assert spoiled and not verdict.ok and "grad_beta" in str(verdict), verdict
 """
 
 
-@pytest.mark.slow
 def test_the_exported_twins_gradients_pass_and_scaled_ones_fail(tmp_path):
     subprocess.run([sys.executable, "-c", PROGRAM, str(tmp_path)], check=True)
