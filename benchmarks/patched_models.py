@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lastbit as lb
 
@@ -65,7 +66,9 @@ def inference(model: Any, tokens: int, steps: int) -> list[Task]:
 
     @torch.no_grad()
     def decode(model: Any, cache: Any) -> list[torch.Tensor]:
-        return [model(x, past_key_values=cache).logits for x in ids[:, tokens:].split(1, dim=1)]
+        # torch would pick cuDNN's attention, whose bits in decode vary from run to run.
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return [model(x, past_key_values=cache).logits for x in ids[:, tokens:].split(1, dim=1)]
 
     return [
         Task(f"prefill of {tokens}, every token's logits", lambda m, _: [prefill(m, 0).logits]),
