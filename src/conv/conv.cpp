@@ -25,15 +25,14 @@ void protect_outputs(Call& call, const ConvProblem& problem) {
 
 Parity conv_parity(const ConvInputs& inputs) {
   const View& x = inputs.x;
-  if (x.shape[1] == 1) return {"eager gives a convolution of one channel to cuDNN"};
   // The strides of a single token can make torch take it for an image with its channels last.
   const bool like_an_image = x.shape[2] == 1 && x.strides[2] > 1 && !inputs.state.given();
   const bool huge = x.size() >= Index{1} << 30;
-  if (like_an_image || huge) {
+  if (x.shape[1] == 1 || like_an_image || huge) {
     if (inputs.bias.given() && !adds_bias_last(inputs)) {
       return {"eager may give this shape to cuDNN, which adds a bias last"};
     }
-    if (x.dtype == DType::float32) {
+    if (inputs.weight.dtype == DType::float32) {  // eager casts x to it
       return {"eager may give this shape to cuDNN, which does not always keep FP32's precision"};
     }
   }

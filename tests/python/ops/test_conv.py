@@ -30,8 +30,13 @@ def test_calls_that_eager_gives_to_cudnn_warn():
         lb.causal_conv1d(**make(tokens=1, with_bias=True))
     with pytest.warns(lb.ParityWarning, match="FP32's precision"):
         lb.causal_conv1d(torch.ones(255, 1, 2).mT, torch.ones(2, 4))
-    with pytest.warns(lb.ParityWarning, match="one channel"):
-        lb.causal_conv1d(**make(channels=1))
+    with pytest.warns(lb.ParityWarning, match="FP32's precision"):  # eager widens x to the weight
+        lb.causal_conv1d(torch.ones(255, 1, 2).bfloat16().mT, torch.ones(2, 4))
+    with pytest.warns(lb.ParityWarning, match="FP32's precision"):
+        lb.causal_conv1d(**make(channels=1, dtype="float32"))
+    with pytest.warns(lb.ParityWarning, match="adds a bias last"):
+        lb.causal_conv1d(**make(channels=1, with_bias=True))
+    lb.causal_conv1d(**make(channels=1))  # a warning would be an error
 
 
 def test_updates_continue_a_prefill_and_keep_the_last_inputs(device):
