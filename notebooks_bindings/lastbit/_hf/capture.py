@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 from urllib.parse import quote
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from lastbit._base.eager import body_of
 from lastbit._base.files import make_folder
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._evidence import case_file
 from lastbit._evidence.case_file import Case, PathLike
 from lastbit._evidence.runs import RESULTS
@@ -80,7 +81,7 @@ def _read_rule(
 class _Site(NamedTuple):
     """Where a layer looks an op up: in its module or, for older releases' rules, on itself."""
 
-    namespace: dict[str, Any]
+    namespace: Keywords
     name: str
 
     def reader(self) -> tuple[str, Reader]:
@@ -156,7 +157,7 @@ class _Recorder:
         """That of the latest case."""
         return self.directory / RESULTS / self.paths[-1].name
 
-    def save_results(self, case: Case, returned: Any, file: Path) -> None:
+    def save_results(self, case: Case, returned: Foreign, file: Path) -> None:
         """Of a RoPE only if it returns q and k whole, as the case holds them."""
         arrays = {"out": returned[0]}
         if case.op == "rope":

@@ -8,10 +8,10 @@ does the same for the ops around them.
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
+from lastbit._base.foreign import Foreign
 from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE
 
 from . import binding
@@ -77,7 +77,7 @@ class Patch:
 
 
 def patch(
-    model: Any,
+    model: Foreign,
     *,
     gpu_bits: bool = False,
     rule: str | None = None,
@@ -120,7 +120,7 @@ def patch(
     chosen = Arithmetic(rule, profile, plan).checked()
     keeps_bits = chosen.is_the_models_own() or profile == FLA_PROFILE
 
-    def make_swap(name: str, function: Any, current: Any) -> Swap:
+    def make_swap(name: str, function: Foreign, current: Foreign) -> Swap:
         if is_rope(name):
             return RopeSwap(function, record)
         if keeps_bits and not is_rule(name) and fla_within(current):

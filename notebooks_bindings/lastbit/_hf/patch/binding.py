@@ -11,15 +11,17 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from torch.nn import Module
+
+from lastbit._base.foreign import Foreign, Keywords
 
 from .gdn_swap import is_rule_or_kda
 from .rope_swap import is_rope
 from .swap import Record, Swap, title_of
 
-Globals: TypeAlias = dict[str, Any]
+Globals: TypeAlias = Keywords
 Function: TypeAlias = Callable[..., object]
 
 _MARK = "_patched_by_lastbit"
@@ -220,7 +222,7 @@ class Binder:
     def _subclass(self, base: type, members: dict[str, Function]) -> type:
         def reduce_ex(layer: Module, protocol: int) -> tuple[object, ...]:
             """A copy or a pickle of the layer is not patched."""
-            reduced: Any = object.__reduce_ex__(layer, 1)
+            reduced: Foreign = object.__reduce_ex__(layer, 1)
             rebuild, (_, *arguments), *state = reduced
             return rebuild, (base, *arguments), *state
 

@@ -4,9 +4,10 @@ It is not eager's, so no call may fall back on eager: one that cannot be served 
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lastbit import _core, cases
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for, warn_of_gap
 from lastbit._ops.gdn import simulate
 from lastbit._ops.gdn.backward import Gradients
@@ -47,7 +48,7 @@ class Arithmetic(NamedTuple):
             if key not in _PLAN_KEYS:
                 raise ValueError(f"plan: got {key!r}, wanted keys among {', '.join(_PLAN_KEYS)}")
         # A bad value is refused now, and not in the middle of a forward pass.
-        trial: dict[str, Any] = cases.gated_delta_rule(tokens=1, key_size=1) | dict(plan)
+        trial: Keywords = cases.gated_delta_rule(tokens=1, key_size=1) | dict(plan)
         simulate.gated_delta_rule(**trial, rule=rule or "chunked", profile=profile)
         return Arithmetic(rule, profile, dict(plan))
 
@@ -57,7 +58,7 @@ class Arithmetic(NamedTuple):
 
 class ChosenSwap(GdnSwap):
     def __init__(
-        self, name: str, function: Any, current: Any, record: Record, chosen: Arithmetic
+        self, name: str, function: Foreign, current: Foreign, record: Record, chosen: Arithmetic
     ) -> None:
         super().__init__(name, function, current, record, gpu_bits=True)
         assert chosen.profile is not None
@@ -65,7 +66,7 @@ class ChosenSwap(GdnSwap):
         if self.plan is not None and self.rule == "recurrent":  # it has no products to narrow
             self.plan = {key: x for key, x in self.plan.items() if key == "state"}
 
-    def _refusal(self, given: dict[str, Any]) -> str:
+    def _refusal(self, given: Keywords) -> str:
         reason = self._obstacle(given)
         if not reason and state.tracked(given.values()):
             if self.plan is not None:
@@ -81,7 +82,7 @@ class ChosenSwap(GdnSwap):
             raise NotImplementedError(f"lastbit.patch cannot serve {self.title}: {reason}")
         return ""
 
-    def has_step(self, profile: str, keywords: dict[str, Any]) -> bool:
+    def has_step(self, profile: str, keywords: Keywords) -> bool:
         return self.plan is None and super().has_step(profile, keywords)
 
     def require_parity(self, call: Call) -> None:

@@ -1,9 +1,9 @@
 """Stands in for FLA's gated delta rule, with its bits. What it cannot serve stays with FLA."""
 
 import inspect
-from typing import Any
 
 from lastbit._base.compare import compare
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._torch.state import tracked
 
@@ -15,7 +15,7 @@ _TEST_TOKENS = {"chunked": 150, "recurrent": 3}
 
 
 class FlaSwap(GdnSwap):
-    def __init__(self, name: str, function: Any, current: Any, record: Record) -> None:
+    def __init__(self, name: str, function: Foreign, current: Foreign, record: Record) -> None:
         super().__init__(name, function, current, record, gpu_bits=True)
         self.profile = FLA_PROFILE
         self.body = self._by_fla
@@ -23,19 +23,19 @@ class FlaSwap(GdnSwap):
         self.fla_only = tuple(name for name in taken if name not in self.parameters)
         """The keywords that FLA follows and eager ignores, such as cu_seqlens."""
 
-    def _by_fla(self, **given: Any) -> Any:
+    def _by_fla(self, **given: Foreign) -> Foreign:
         by_place = self.parameters[:3]  # HF's and FLA's names for q, k and v differ
         keywords = {name: x for name, x in given.items() if name not in by_place}
         return self.current(*[given[name] for name in by_place], **keywords)
 
-    def call(self, given: dict[str, Any], form: Form = PLAIN) -> Any:
+    def call(self, given: Keywords, form: Form = PLAIN) -> Foreign:
         for name in self.fla_only:
             if given.get(name) is not None:
                 note(self.token, f"it has {name}, and so stays with FLA")
                 return self._by_body(given, form)
         return super().call(given, form)
 
-    def _refusal(self, given: dict[str, Any]) -> str:
+    def _refusal(self, given: Keywords) -> str:
         if tracked(given.values()):
             return "it needs a gradient, and so stays with FLA"
         return self._obstacle(given)

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from lastbit import _core, cases
 from lastbit._base.arrays import Tensor
 from lastbit._base.compare import compare
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for
 from lastbit._ops.gdn.backward import BackwardInputs, Gradients
 from lastbit._ops.gdn.records import GdnInputs, GdnOptions
@@ -67,7 +67,7 @@ class GdnSwap(Swap):
     op = "gated_delta_rule"
 
     def __init__(
-        self, name: str, function: Any, current: Any, record: Record, gpu_bits: bool
+        self, name: str, function: Foreign, current: Foreign, record: Record, gpu_bits: bool
     ) -> None:
         super().__init__(function, current, record)
         self.rule, self.is_kda = (_RULES | _KDA_RULES)[name], name in _KDA_RULES
@@ -77,12 +77,12 @@ class GdnSwap(Swap):
         if fla_within(current):
             record.replaced[self.title] = "FLA"
 
-    def call_in(self, form: Form, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> Any:
+    def call_in(self, form: Form, q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> Foreign:
         if self.retired:
             return self.current(*form.as_eager_has(q, k, v), **keywords)
         return self.call(self.named((q, k, v), keywords), form)
 
-    def has_step(self, profile: str, keywords: dict[str, Any]) -> bool:
+    def has_step(self, profile: str, keywords: Keywords) -> bool:
         """Whether the decode step's kernel, in that profile, computes what this call asks for."""
         flags = ("output_final_state", "use_qk_l2norm_in_kernel")
         known = ("g", "beta", "initial_state", *flags)
@@ -96,14 +96,14 @@ class GdnSwap(Swap):
             and isinstance(keywords.get("initial_state"), torch.Tensor)
         )
 
-    def _by_body(self, given: dict[str, Any], form: Form) -> Any:
+    def _by_body(self, given: Keywords, form: Form) -> Foreign:
         first = self.parameters[:3]
         if form.repeats > 1 or form.relaid:
             heads = form.as_eager_has(*[given[name] for name in first])
             given = {**given, **self.named(heads, {})}
         return self.body(**given)
 
-    def call(self, given: dict[str, Any], form: Form = PLAIN) -> Any:
+    def call(self, given: Keywords, form: Form = PLAIN) -> Foreign:
         if given.get("cu_seqlens") is not None and "cu_seqlens" not in self.parameters:
             warn_once(self.token, _PACKED)
         given = {name: x for name, x in given.items() if name in self.parameters}
@@ -116,13 +116,13 @@ class GdnSwap(Swap):
         out, state = library.call(RULE, call, self.token)
         return out, state if call.output_final_state else None
 
-    def _obstacle(self, given: dict[str, Any]) -> str:
+    def _obstacle(self, given: Keywords) -> str:
         if not all(name in Call._fields for name in given):
             return "its arguments are not those of a known form"
         tensors = [x for x in given.values() if isinstance(x, torch.Tensor)]
         return mode_obstacle() or tensor_obstacle(tensors)
 
-    def _refusal(self, given: dict[str, Any]) -> str:
+    def _refusal(self, given: Keywords) -> str:
         """What can be told without the tensors' memory, and so while torch.compile traces. Whether
         a gradient is wanted plays no part, so that training has the arithmetic of inference."""
         if reason := self._obstacle(given):
@@ -138,7 +138,7 @@ class GdnSwap(Swap):
             return "autocast changes eager's arithmetic"
         return ""
 
-    def serve(self, call: Call) -> Any:
+    def serve(self, call: Call) -> Foreign:
         try:
             if self.failure:
                 raise StaysEager(self.failure)
@@ -170,7 +170,7 @@ class GdnSwap(Swap):
             note(self.token, f"for its gradients, {refusal}")
             return self._eager_gradients(call, upstream)
 
-    def _eager(self, call: Call) -> Any:
+    def _eager(self, call: Call) -> Foreign:
         given = {k: x for k, x in call._asdict().items() if k in self.parameters}
         return self._by_body(given, Form(call.repeats, call.relaid))
 
@@ -220,7 +220,7 @@ class GdnSwap(Swap):
     def _pass_once(self, test: Callable[[Call], None], like: Call) -> None:
         """Runs a self-test on calls of this kind, unless it has been run."""
         q = like.query
-        settings: tuple[Any, ...] = ()
+        settings: tuple[Foreign, ...] = ()
         if self.rule == "chunked" and q.is_cuda:
             blas = torch.backends.cuda.preferred_blas_library()
             settings = (blas, torch.are_deterministic_algorithms_enabled())
@@ -250,7 +250,7 @@ class GdnSwap(Swap):
 class Unswapped(Swap):
     """Leaves every call to the function that was there, and says why."""
 
-    def __init__(self, function: Any, current: Any, record: Record, reason: str) -> None:
+    def __init__(self, function: Foreign, current: Foreign, record: Record, reason: str) -> None:
         super().__init__(function, current, record)
         self.reason = reason
 

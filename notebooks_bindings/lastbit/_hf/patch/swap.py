@@ -9,19 +9,20 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lastbit._base.eager import body_of, wrappers
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._torch import state
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., object])
 
 # An operator takes only plain values, so a compiled graph knows its swap by a token.
-SWAPS: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+SWAPS: "weakref.WeakValueDictionary[str, Foreign]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -60,7 +61,7 @@ def title_of(function: object) -> str:
     return f"{module}.{getattr(function, '__qualname__', type(function).__name__)}"
 
 
-def _held_by(function: object) -> Iterator[Any]:
+def _held_by(function: object) -> Iterator[Foreign]:
     for wrapper in wrappers(function):
         yield wrapper
         for cell in getattr(wrapper, "__closure__", None) or ():
@@ -72,7 +73,7 @@ def _package_of(x: object) -> str:
     return str(getattr(x, "__module__", "")).partition(".")[0] if callable(x) else ""
 
 
-def fla_within(function: object) -> Any:
+def fla_within(function: object) -> Foreign:
     """FLA's function, if one of HF's calls it, and otherwise None."""
     return next((x for x in _held_by(function) if _package_of(x) == "fla"), None)
 
@@ -163,7 +164,7 @@ class Swap:
         )
         self.retired = False
         self.failure = ""
-        self.verdicts: dict[Hashable, Any] = {}
+        self.verdicts: dict[Hashable, Foreign] = {}
         self.token = str(next(_numbers))
         SWAPS[self.token] = self
 
@@ -172,11 +173,11 @@ class Swap:
             return self.current(*args, **keywords)
         return self.call(self.named(args, keywords))
 
-    def named(self, args: Sequence[object], keywords: Mapping[str, object]) -> dict[str, Any]:
+    def named(self, args: Sequence[object], keywords: Mapping[str, object]) -> Keywords:
         # Old releases of torch compile neither `|` of dicts nor `zip` of unequal lengths.
         return {**{self.parameters[i]: x for i, x in enumerate(args)}, **keywords}
 
-    def call(self, given: dict[str, Any]) -> Any:
+    def call(self, given: Keywords) -> Foreign:
         raise NotImplementedError
 
     def retire(self) -> None:

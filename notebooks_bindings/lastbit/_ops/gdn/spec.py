@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 from random import Random
-from typing import Any
 
 from lastbit._base import eager
 from lastbit._base.arrays import Array, Tensor, on_device_of, to_cpu
+from lastbit._base.foreign import Foreign, Keywords
 from lastbit._ops.spec import (
     DTYPES,
     Headline,
-    Keywords,
     Mode,
     Recorded,
     Spec,
@@ -26,8 +25,8 @@ _KIMI_NAMES = {
 
 
 def _eager(
-    name: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
-) -> Any:
+    name: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Foreign
+) -> Foreign:
     if (group := v.shape[2] // k.shape[2]) > 1:  # HF's layer expands the key heads for the rule
         q, k = (x.repeat_interleave(group, dim=2) for x in (q, k))
     options = {"initial_state": None, "output_final_state": False} | options
@@ -117,7 +116,7 @@ def _with_channel_gates(recorded: Iterator[Recorded]) -> list[Recorded]:
     return [Recorded(each.case | {"channel_gates": True}) for each in recorded]
 
 
-def _prefill_on_cpu(q: Array, **inputs: Any) -> tuple[Array, ...]:
+def _prefill_on_cpu(q: Array, **inputs: Foreign) -> tuple[Array, ...]:
     """A gate for each channel has no prefill kernel, so the twin answers on any device."""
     on_cpu: Keywords = {name: to_cpu(x) for name, x in inputs.items()}
     results = call.chunk_gated_delta_rule(to_cpu(q), **on_cpu)

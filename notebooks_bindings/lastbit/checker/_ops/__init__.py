@@ -3,11 +3,12 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from lastbit._base.foreign import Fields
 from lastbit._ops.registry import SPECS
 from lastbit.checker._contract import Contract, contract_of, one_of
 from lastbit.checker._op import Library, Op
@@ -40,7 +41,7 @@ def class_of(op: OpLike) -> type[Op]:
     return op if isinstance(op, type) and issubclass(op, Op) else OPS[one_of("op", op, OPS)]
 
 
-def op_for(op: OpLike, options: Mapping[str, Any]) -> Op:
+def op_for(op: OpLike, options: Fields) -> Op:
     op = class_of(op)
     contract = contract_of(op, options)
     # Only these have a bearing on the case that some settings stand for, and on its bounds.

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from lastbit import oracle
 from lastbit._base.arrays import dtype_name, numpy_dtype
+from lastbit._base.foreign import Fields, Foreign, Function, Keywords
 from lastbit._evidence.case_file import with_recipe
 from lastbit._ops.rope.call import rope, rope_backward
 from lastbit._ops.rope.spec import ROPE
@@ -32,7 +33,7 @@ ROUNDING = ("rounding", "round_tables", "backward", "grad_zeros")
 """Those that only decide the bits."""
 
 
-def head_axis_of(inputs: Arrays) -> Any:
+def head_axis_of(inputs: Arrays) -> Foreign:
     """`unsqueeze_dim`, once a case without a batch axis has been given one."""
     axis = inputs.get("unsqueeze_dim")
     return axis + 1 if axis in (0, 1) and inputs["cos"].ndim == 2 else axis
@@ -154,7 +155,7 @@ class Rope(Op):
             case |= {name: case[name].swapaxes(1, 2) for name in "qk"}
         return case, dtype_name(case["q"].dtype)
 
-    def from_model(self, inputs: Arrays, recipe: Mapping[str, Any]) -> Arrays:
+    def from_model(self, inputs: Arrays, recipe: Fields) -> Arrays:
         """Refuses a contract under which a kernel could pass, and yet not serve that model."""
         rounding = {name: x for name, x in recipe.items() if name in ROUNDING}
         if rounding and self.contract.exact is True:
@@ -163,7 +164,7 @@ class Rope(Op):
                 f"exact=True asks for the bits of {self.eager_recipes[0]}"
             )
         own = with_recipe(inputs, recipe)
-        geometry: dict[str, Any] = {name: own.get(name, self.standard[name]) for name in GEOMETRY}
+        geometry: Keywords = {name: own.get(name, self.standard[name]) for name in GEOMETRY}
         as_read = inputs | {name: own[name] for name in self.read_only}
         arrays, dtype = self.adopt(as_read)
         true = self.spec.oracle(
@@ -184,7 +185,7 @@ class Rope(Op):
             f"wanted a kernel with the conventions {needed}"
         )
 
-    def invoke(self, fn: Callable[..., Any], arguments: Arrays, trial: Trial) -> Arrays:
+    def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         options = {name: x for name, x in arguments.items() if name not in _ARRAYS}
         returned = fn(*(arguments[name] for name in _ARRAYS), **options)
         if returned is None and self.contract.inplace:
@@ -212,10 +213,10 @@ class Rope(Op):
     def _through(
         self,
         trial: Trial,
-        forward: Any,
-        backward: Any,
+        forward: Function,
+        backward: Function | None,
         inputs: Arrays | None = None,
-        **options: Any,
+        **options: Foreign,
     ) -> Arrays:
         """Calls a pair of lastbit's own functions under the declared conventions."""
         inputs = inputs or trial.inputs
@@ -267,7 +268,9 @@ class Rope(Op):
 
     def twin(self, trial: Trial, recipe: str) -> Arrays:
         # Only eager's forward recipe settles the backward one.
-        return self._through(trial, rope, recipe == "step" and rope_backward, rounding=recipe)
+        return self._through(
+            trial, rope, rope_backward if recipe == "step" else None, rounding=recipe
+        )
 
     def model(self, trial: Trial, reading: Reading) -> Arrays:
         if readings.width_of(trial.inputs, reading) > trial.inputs["q"].shape[-1]:
