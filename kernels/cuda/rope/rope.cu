@@ -11,7 +11,7 @@ namespace {
 
 constexpr int wide_group = 8;
 constexpr int walk_heads = 8;  // enough to pay for setting up the angles
-constexpr int block_threads = 128;
+constexpr int walkers_per_block = 128;
 constexpr Index max_gpu_head_size = Index{1} << 29;  // lanes are counted in 32 bits
 
 struct RopeParams {
@@ -113,7 +113,7 @@ struct Walk {
 
   __device__ __forceinline__ explicit Walk(const RopeParams& params) {
     const RopeProblem& problem = params.problem;
-    const Index thread = Index{blockIdx.x / params.walks} * block_threads + threadIdx.x;
+    const Index thread = Index{blockIdx.x / params.walks} * walkers_per_block + threadIdx.x;
     const Index token = thread / params.units;
     const unsigned walk = blockIdx.x % params.walks;
     b = token / problem.tokens;
@@ -170,7 +170,7 @@ struct Walk {
 };
 
 template <class In, class Out, int width>
-__global__ void __launch_bounds__(block_threads, 5)
+__global__ void __launch_bounds__(walkers_per_block, 5)
     rope_kernel(const __grid_constant__ RopeParams params) {
   const RopeProblem& problem = params.problem;
   Walk<In, Out, width> walk(params);
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(block_threads, 5)
   if (rotates) angles = load_angles<Out, width>(params, walk.b, walk.t, walk.pair);
   const float added = in_table ? params.pass.zero_for_passed : arith::quiet_nan();
 
-  arith::with_rounding(params.pass.rounding, [&]<class Mode>(Mode) {
+  const auto walk_all = [&]<class Mode>(Mode) {
     const auto turn = [&](int head, std::array<Packed<In, width>, 2>& loaded) {
       Members<width> x{loaded[0].floats(), loaded[1].floats()};
       walk.load(head + 2, loaded);
@@ -209,7 +209,12 @@ __global__ void __launch_bounds__(block_threads, 5)
       turn(head, queue[0]);
       if (head + 1 < walk.heads) turn(head + 1, queue[1]);
     }
-  });
+  };
+  if constexpr (sizeof(In) < sizeof(Out)) {  // no other rounding promotes
+    walk_all(std::integral_constant<Rounding, Rounding::step>{});
+  } else {
+    arith::with_rounding(params.pass.rounding, walk_all);
+  }
 }
 
 bool splits_into_groups(const RopeProblem& problem) {
@@ -233,7 +238,7 @@ void launch(const Launcher& launcher, const RopeProblem& problem) {
   const int width = splits_into_groups(problem) ? wide_group : 1;
   if (width > 1 && launch_common_rope(launcher, problem)) return;
   const auto units = static_cast<int>(ceil_div(std::max(q.shape[3], k.shape[3]), 2 * width));
-  const Index tiles = ceil_div(tokens * units, block_threads);
+  const Index tiles = ceil_div(tokens * units, walkers_per_block);
   // A short input needs more blocks more than it needs to share angles between heads.
   const int heads_per_thread = tiles < 64 ? 1 : walk_heads;
   const Index q_walks = ceil_div(q.shape[2], heads_per_thread);
@@ -247,7 +252,7 @@ void launch(const Launcher& launcher, const RopeProblem& problem) {
       // Promotion only ever leads to FP32, and its gradient back from there.
       if constexpr (std::is_same_v<In, Out> || sizeof(In) != sizeof(Out)) {
         auto* kernel = width == 1 ? rope_kernel<In, Out, 1> : rope_kernel<In, Out, wide_group>;
-        launcher.launch(kernel, tiles * walks, block_threads, 0, params);
+        launcher.launch(kernel, tiles * walks, walkers_per_block, 0, params);
       }
     });
   });
