@@ -14,8 +14,14 @@ if(LASTBIT_HAS_CUDA)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for Ampere, Ada and Hopper, and PTX for all that is newer.
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    # Machine code for Hopper, and PTX, which the driver compiles on first use, for Ampere, Ada and
+    # all that is newer. A machine that has an Ampere or an Ada gets machine code for those too.
+    set(CMAKE_CUDA_ARCHITECTURES 80-virtual 90)
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv
+                    OUTPUT_VARIABLE capabilities ERROR_QUIET)
+    if(capabilities MATCHES "\n8\\.")
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    endif()
   endif()
   set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)

@@ -26,3 +26,33 @@ function(lastbit_use_internals target)
     target_compile_definitions(${target} PRIVATE BOOST_NO_CXX98_FUNCTION_BASE=)
   endif()
 endfunction()
+
+# Adds sources to a target. Under LASTBIT_UNITY they are one translation unit, so that the headers
+# they share are parsed once; names in their anonymous namespaces must therefore differ. CMake's own
+# unity builds leave out CUDA before 3.31, and any file with OPTIONS.
+function(lastbit_add_together target unit)
+  cmake_parse_arguments(PARSE_ARGV 2 "" "" "" OPTIONS)
+  set(sources ${_UNPARSED_ARGUMENTS})
+  if(LASTBIT_UNITY)
+    list(TRANSFORM sources REPLACE "(.+)" "#include \"\\1\"\n")
+    string(JOIN "" text ${sources})
+    set(sources ${PROJECT_BINARY_DIR}/unity/${unit})
+    file(CONFIGURE OUTPUT ${sources} CONTENT "${text}")
+  endif()
+  target_sources(${target} PRIVATE ${sources})
+  if(_OPTIONS)
+    set_property(SOURCE ${sources} TARGET_DIRECTORY ${target} PROPERTY COMPILE_OPTIONS ${_OPTIONS})
+  endif()
+endfunction()
+
+# The same for the files of each folder.
+function(lastbit_add_by_folder target extension)
+  cmake_parse_arguments(PARSE_ARGV 2 "" "" "" OPTIONS)
+  list(TRANSFORM _UNPARSED_ARGUMENTS REPLACE "/[^/]+$" "" OUTPUT_VARIABLE folders)
+  list(REMOVE_DUPLICATES folders)
+  foreach(folder IN LISTS folders)
+    file(GLOB sources ${folder}/*.${extension})
+    file(RELATIVE_PATH unit ${PROJECT_SOURCE_DIR} ${folder})
+    lastbit_add_together(${target} ${unit}.${extension} ${sources} OPTIONS ${_OPTIONS})
+  endforeach()
+endfunction()

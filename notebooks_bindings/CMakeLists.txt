@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
 find_package(pybind11 2.12 CONFIG REQUIRED HINTS ${pybind11_hint})
 
 file(GLOB sources CONFIGURE_DEPENDS module/*.cpp)
-pybind11_add_module(_core NO_EXTRAS ${sources})
+pybind11_add_module(_core NO_EXTRAS)
+lastbit_add_together(_core module.cpp ${sources})
 lastbit_configure(_core)
 target_link_libraries(_core PRIVATE lastbit)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -12,7 +13,6 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 if(SKBUILD)
-  set_target_properties(_core PROPERTIES UNITY_BUILD ON)  # compiles pybind11 once, not for each file
   install(TARGETS _core LIBRARY DESTINATION lastbit COMPONENT python)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION lastbit COMPONENT python)
 else()

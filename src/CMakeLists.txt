@@ -1,2 +1,2 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-target_sources(lastbit PRIVATE ${sources})
+lastbit_add_together(lastbit src.cpp ${sources})

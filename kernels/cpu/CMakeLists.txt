@@ -1,2 +1,3 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-target_sources(lastbit PRIVATE ${sources})
+# No wide vector crosses the library's boundary, so GCC's notes on their ABI do not apply.
+lastbit_add_by_folder(lastbit cpp ${sources} OPTIONS -Wno-psabi)
