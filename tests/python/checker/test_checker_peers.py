@@ -63,7 +63,9 @@ def test_a_missing_library_is_bad_usage_and_no_failure(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("op", "fn"), EAGER)
 def test_eager_is_sound_on_a_gpu(op, fn):
-    lb.check(op, fn, device="cuda", exact=op in ("rope", "gated_delta_rule"), **QUIET).assert_ok()
+    exact = op in ("rope", "gated_delta_rule")
+    quick = fn is adapters.hf_recurrent_gated_delta_rule  # its loop over tokens takes minutes
+    lb.check(op, fn, device="cuda", exact=exact, quick=quick, **QUIET).assert_ok()
 
 
 @pytest.mark.gpu
