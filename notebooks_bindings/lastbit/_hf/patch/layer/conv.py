@@ -13,7 +13,8 @@ from lastbit._ops.conv.call import ConvInputs
 
 from ..sketch import Order
 from ..swap import package_within
-from .op_swap import OpSwap, Policy, Tensors
+from .op_swap import OpSwap, Policy
+from .operators import Tensors
 
 
 def _in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
@@ -29,8 +30,9 @@ class _Convolution(OpSwap):
         super().__init__(function, policy)
         self.package = package_within(function)
         rest = [x for x in self.__signature__.parameters.values() if x.kind is x.VAR_KEYWORD]
-        read = {str(x.argval) for x in dis.get_instructions(self.body)}
-        self.ignores_the_rest = not any(x.name in names for x in rest for names in read)
+        operands = {str(x.argval) for x in dis.get_instructions(self.body)}
+        self.ignores_the_rest = not any(x.name in operand for x in rest for operand in operands)
+        """Whether the body never looks at its **kwargs, which hold whatever the model was given."""
 
     def strangeness(self, given: Keywords) -> str:
         """Why a call is not one of lastbit's convolution; empty if it may be."""

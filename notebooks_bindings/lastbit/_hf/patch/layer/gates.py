@@ -12,7 +12,8 @@ from lastbit._ops.gates.call import GateInputs, GateOptions, in_torch
 
 from ..swap import StaysEager, title_of
 from .modules import Prototype
-from .op_swap import OpSwap, Policy, Tensors
+from .op_swap import OpSwap, Policy
+from .operators import Tensors
 
 
 class Gates(OpSwap):

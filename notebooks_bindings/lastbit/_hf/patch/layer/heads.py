@@ -15,7 +15,8 @@ from lastbit._torch.state import tracked
 from ..rope_swap import RopeSwap
 from ..swap import Record, note
 from .norms import HeadNorm
-from .op_swap import OpSwap, Tensors
+from .op_swap import OpSwap
+from .operators import Tensors
 from .reporting import report
 
 

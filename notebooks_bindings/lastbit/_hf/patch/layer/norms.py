@@ -18,7 +18,8 @@ from lastbit._ops.norm.operators import (
 )
 
 from .modules import Prototype, is_watched
-from .op_swap import OpSwap, Policy, Tensors
+from .op_swap import OpSwap, Policy
+from .operators import Tensors
 
 
 def is_norm(module: object) -> bool:

@@ -14,17 +14,14 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from lastbit._base.arrays import Tensor
-from lastbit._base.compare import compare
 from lastbit._base.foreign import Foreign, Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._torch import autograd, library
-from lastbit._torch.operator import Derivative, Operator
 from lastbit._torch.state import tracked
 
 from ..gdn_chosen import INVARIANT
 from ..sketch import Order, laid_out, order_of
 from ..swap import (
-    SWAPS,
     Record,
     StaysEager,
     Swap,
@@ -33,14 +30,13 @@ from ..swap import (
     note,
     tensor_obstacle,
 )
+from .operators import NODE, OP, Slots, Tensors, no_autocast
+from .seeded import same_bits, seeded_like, small_shape
 
-Tensors: TypeAlias = Sequence[Tensor]
-"""An op's tensors, with None for one that it lacks, such as a bias."""
 Listener: TypeAlias = Callable[[str, Keywords, Keywords, dict[str, Tensor]], None]
 """Takes an op's name, its inputs, its options and its results."""
 
 LAYER_OPS = ("causal_conv1d", "gdn_gates", "gated_rms_norm", "norm_rope", "gdn_decode_step")
-_TEST_SIZES = {"B": 2, "T": 11, "H": 3}
 _MOST_SHAPES = 1024
 
 
@@ -69,36 +65,6 @@ def layout_key(tensors: Tensors) -> tuple[object, ...]:
     return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors])
 
 
-def _draws(shape: Sequence[int], generator: torch.Generator) -> list[Tensor]:
-    """Ordinary values, tiny ones that show an epsilon, large ones that show a clamp or a
-    threshold, and a mix of all sizes with zeros of both signs."""
-    x = torch.randn(4, *shape, generator=generator)
-    noise = torch.rand(2, *shape, generator=generator)
-    return [x[0], x[1] / 1024, x[2] * 30, x[3] * 2 ** (24 * noise[0] - 14) * (noise[1] < 0.9)]
-
-
-def seeded_like(tensors: Tensors, axes: Sequence[str], keep_ones: bool) -> list[Tensors]:
-    """Small calls of the same kind. In `axes` a letter stands for an axis whose size may be
-    changed, and a dot for one whose size is kept. A tensor without a letter is a parameter."""
-    generator = torch.Generator().manual_seed(0)
-    columns = []
-    for x, letters in zip(tensors, axes, strict=True):
-        if x is None:
-            columns.append([None] * 4)
-            continue
-        drawn = _draws(_test_shape(x, letters, keep_ones), generator)
-        drawn = drawn if letters.strip(".") else drawn[:1] * 4
-        columns.append([laid_out(y.to(x.dtype), order_of(x), x.device) for y in drawn])
-    return list(zip(*columns, strict=True))
-
-
-def _test_shape(x: Tensor, letters: str, keep_ones: bool) -> tuple[int, ...]:
-    return tuple(
-        size if keep_ones and size == 1 else _TEST_SIZES.get(letter, size)
-        for size, letter in zip(x.shape, letters.ljust(x.ndim, "."), strict=False)
-    )
-
-
 def _in_order(y: Tensor, order: Order) -> Tensor:
     """Even the stride of an axis of size 1 counts, as libraries may pick a kernel by it."""
     strides, size = [0] * y.ndim, 1
@@ -109,13 +75,6 @@ def _in_order(y: Tensor, order: Order) -> Tensor:
     if y.permute(order).is_contiguous():
         return y.as_strided_(y.shape, strides)
     return laid_out(y, order, y.device)
-
-
-def same_bits(actual: Tensors, expected: Tensors) -> bool:
-    return len(actual) == len(expected) and all(
-        (x.dtype, x.shape) == (y.dtype, y.shape) and compare(x, y).equal
-        for x, y in zip(actual, expected, strict=True)
-    )
 
 
 class OpSwap(Swap):
@@ -192,12 +151,12 @@ class OpSwap(Swap):
     def serve(self, *tensors: Tensor | None) -> Tensors:
         """For a call that has no `refusal`. In a graph, a missing second result is empty."""
         if torch.compiler.is_compiling():
-            results: Tensors = library.call(_OP, _Slots(*tensors), len(tensors), self.token)
+            results: Tensors = library.call(OP, Slots(*tensors), len(tensors), self.token)
             return results
         try:
             self.proof(tensors)
             if tracked(tensors):
-                results = autograd.call(_NODE, _Slots(*tensors), len(tensors), self)
+                results = autograd.call(NODE, Slots(*tensors), len(tensors), self)
                 return [y for y in results if y is not None]
             return self.run(tensors)
         except StaysEager as refusal:
@@ -238,7 +197,7 @@ class OpSwap(Swap):
     def _tested(self, tensors: Tensors, with_kernel: bool) -> Proof:
         axes, device = self.axes(*tensors), tensors[0].device
         kind = [
-            x if x is None else (x.dtype, x.device, order_of(x), _test_shape(x, letters, True))
+            x if x is None else (x.dtype, x.device, order_of(x), small_shape(x, letters, True))
             for x, letters in zip(tensors, axes, strict=True)
         ]
 
@@ -270,7 +229,7 @@ class OpSwap(Swap):
 
     def gradients(self, tensors: Tensors, upstream: Tensors) -> list[Tensor | None]:
         leaves = [x if x is None else x.detach().requires_grad_(x.requires_grad) for x in tensors]
-        with torch.enable_grad(), _no_autocast(tensors[0]):
+        with torch.enable_grad(), no_autocast(tensors[0]):
             pairs = zip(self.differentiated(*leaves), upstream, strict=False)
         used = [(y, grad) for y, grad in pairs if grad is not None and y.requires_grad]
         wanted = [x for x in leaves if x is not None and x.requires_grad]
@@ -279,82 +238,3 @@ class OpSwap(Swap):
         results, grads = zip(*used, strict=True)
         found = iter(torch.autograd.grad(results, wanted, grads, allow_unused=True))
         return [next(found) if x is not None and x.requires_grad else None for x in leaves]
-
-
-def _no_autocast(x: Tensor) -> Foreign:
-    return torch.autocast(x.device.type, enabled=False)
-
-
-class _Slots(NamedTuple):
-    """An operator has a fixed list of arguments. An op uses as many as it needs."""
-
-    x0: Tensor
-    x1: Tensor | None = None
-    x2: Tensor | None = None
-    x3: Tensor | None = None
-    x4: Tensor | None = None
-    x5: Tensor | None = None
-
-
-class _Upstream(NamedTuple):
-    grad0: Tensor | None
-    grad1: Tensor | None
-
-
-_Pair = tuple[Tensor, Tensor | None]
-_Six = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
-
-
-def _pair(results: Tensors) -> _Pair:
-    return results[0], results[1] if len(results) > 1 else None
-
-
-def _run_node(slots: _Slots, used: int, swap: OpSwap) -> _Pair:
-    return _pair(swap.run(slots[:used]))
-
-
-def _run(slots: _Slots, used: int, token: str) -> _Pair:
-    swap, tensors = SWAPS[token], slots[:used]
-    with torch.no_grad():
-        return _pair(swap.in_graph(swap.serve(*tensors), tensors))
-
-
-def _shapes(slots: _Slots, used: int, token: str) -> _Pair:
-    swap, tensors = SWAPS[token], slots[:used]
-    with torch.no_grad(), _no_autocast(slots.x0):
-        return _pair(swap.in_graph(swap.eager(*tensors), tensors))
-
-
-def _run_back(slots: _Slots, upstream: _Upstream, used: int, token: str) -> _Six:
-    """By torch.func, which unlike autograd also works inside an operator."""
-
-    def results(given: dict[int, Tensor]) -> list[Tensor]:
-        return list(SWAPS[token].eager(*map(given.get, range(used))))
-
-    with _no_autocast(slots.x0):
-        ys, back = torch.func.vjp(results, {i: x for i, x in enumerate(slots) if x is not None})
-        pairs = zip(ys, upstream, strict=False)
-        (found,) = back([torch.zeros_like(y) if grad is None else grad for y, grad in pairs])
-    return _Slots(**{_Slots._fields[i]: grad.contiguous() for i, grad in found.items()})[:]
-
-
-def _shapes_back(slots: _Slots, *_: object) -> Tensors:
-    return tuple(x if x is None else x.new_empty(x.shape) for x in slots)
-
-
-def _backward(
-    grads: Tensors, slots: _Slots, used: int, swap: OpSwap | str
-) -> dict[str, Tensor | None]:
-    if isinstance(swap, str):
-        found = library.call(_OP_BACK, slots, _Upstream(*grads), used, swap)
-    else:
-        found = swap.gradients(slots[:used], grads)
-    each = zip(_Slots._fields, slots, found, strict=False)
-    return {name: grad for name, x, grad in each if x is not None}
-
-
-_DERIVATIVE = Derivative((_Slots._fields,) * 2, _Slots._fields, _backward)
-# The node holds its swap, so a backward pass may come after the patch is undone.
-_NODE = Operator("layer op", _run_node, None, derivative=_DERIVATIVE)
-_OP = Operator("patched_layer_op", _run, _shapes, derivative=_DERIVATIVE)
-_OP_BACK = Operator("patched_layer_op_backward", _run_back, _shapes_back)

@@ -5,7 +5,8 @@ from torch import Tensor
 from lastbit._base.foreign import Keywords
 
 from ..swap import StaysEager
-from .op_swap import OpSwap, Tensors
+from .op_swap import OpSwap
+from .operators import Tensors
 
 
 def report(swap: OpSwap, tensors: Tensors, inputs: Keywords, results: dict[str, Tensor]) -> None:

@@ -27,7 +27,9 @@ from ..gdn_swap import GdnSwap
 from ..swap import StaysEager, Swap, note, title_of
 from .conv import ConvUpdate
 from .gates import Gates
-from .op_swap import Policy, Tensors, layout_key, same_bits, seeded_like
+from .op_swap import Policy, layout_key
+from .operators import Tensors
+from .seeded import same_bits, seeded_like
 from .stretch import Beta, Decay, GdnOps, Repeated, Stretch, grouped
 
 _RULE = RuleOptions(None, "kv", "float32", -1)

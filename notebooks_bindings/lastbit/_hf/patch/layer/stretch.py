@@ -18,7 +18,7 @@ from .conv import Conv, ConvUpdate
 from .gates import ChannelGates, Gates
 from .modules import is_watched
 from .norms import GatedNorm
-from .op_swap import Tensors
+from .operators import Tensors
 
 
 class Decay(NamedTuple):

@@ -6,7 +6,7 @@ from torch.nn import Module, functional
 from lastbit._base.foreign import Foreign, Function, Keywords
 
 from .conv import Conv, ConvUpdate
-from .op_swap import Tensors
+from .operators import Tensors
 from .reporting import report
 from .stretch import Beta, Decay, GdnOps, Stretch
 
