@@ -14,7 +14,7 @@ import transformers
 
 import lastbit as lb
 from lastbit import _core
-from small_models import HYBRIDS, build, decoded, gdn_layer, layer_reasons, logits, tokens, trained
+from small_models import build, decoded, gdn_layer, layer_reasons, logits, tokens, trained
 
 modeling = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
 pytest.importorskip("transformers", minversion="5.17")
@@ -53,7 +53,7 @@ def baseline(model, run):
     return results
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, "kimi_linear"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "olmo_hybrid", "kimi_linear"])
 def test_by_default_a_cpu_runs_the_models_own_code(family):
     model = qwen(family=family)
     expected = decoded(model), trained(model)
@@ -200,6 +200,7 @@ def test_compile(device):
     )
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_kda_layer_that_stays_eager_is_compiled_whole():
     torch.compiler.reset()
@@ -231,6 +232,7 @@ def test_a_cuda_graph_replays_the_step():
     assert p.layer_calls["gdn_decode_step"] == 2
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_an_exported_program_holds_nothing_of_the_patch():
     model = qwen()

@@ -1,7 +1,7 @@
 """A call of any of the layer's ops as an autograd node, and as operators for torch.compile.
 
-These only hand the call to its swap, which decides when they run whether a kernel can serve it. In a
-graph, gradients are row-major.
+These only hand the call to its swap, which decides when they run whether a kernel can serve it. In
+a graph, gradients are row-major.
 """
 
 from collections.abc import Sequence
