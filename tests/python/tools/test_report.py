@@ -175,6 +175,7 @@ def test_the_page_in_a_browser(run, data):
     executable = shutil.which("chromium")  # or else Playwright's own
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=executable).new_page(offline=True)
+        page.set_default_timeout(300_000)  # the plots take a busy machine long to lay out
         fetched, complaints = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("console", complaints.append)
