@@ -32,9 +32,11 @@ __device__ __forceinline__ void wait_for_block_copies() {
 }
 
 /// Asks for an element's cache line to be brought into the L2 cache.
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
 __device__ __forceinline__ void prefetch(const View& view, Index offset) {
-  asm volatile(
-      "prefetch.global.L2 [%0];" ::"l"(elements<const char>(view) + offset * size_of(view.dtype)));
+  prefetch(elements<const char>(view) + offset * size_of(view.dtype));
 }
 
 }  // namespace lastbit::cuda

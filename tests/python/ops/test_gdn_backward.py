@@ -227,7 +227,7 @@ def test_the_kernels_have_the_twins_bits_at_any_size_and_layout(missing, transpo
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "tokens"), [(1, 5000), (3, 2400), (7, 500)])
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 9000), (3, 2400), (9, 500)])
 def test_inputs_that_take_several_windows_have_eagers_bits(batch, tokens):
     case = make(
         "cuda", batch=batch, tokens=tokens, heads=32, key_heads=16, key_size=128, decay=1e-3
@@ -239,8 +239,8 @@ def test_inputs_that_take_several_windows_have_eagers_bits(batch, tokens):
 
 @pytest.mark.gpu
 def test_packed_sequences_that_cross_windows_have_eagers_bits():
-    offsets = [0, 30, 1500, 6100, 6200]
-    case = make("cuda", tokens=6200, heads=32, key_size=128, with_state=False, decay=1e-3)
+    offsets = [0, 30, 1500, 8900, 9000]
+    case = make("cuda", tokens=9000, heads=32, key_size=128, with_state=False, decay=1e-3)
     whole = by_autograd(partial(lb.chunk_gated_delta_rule, cu_seqlens=offsets), **case)
     for start, end in itertools.pairwise(offsets):
         one = case | {name: case[name][:, start:end] for name in TOKEN_ARRAYS}

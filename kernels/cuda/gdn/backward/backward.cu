@@ -76,13 +76,14 @@ void chunked_gdn_backward(const GdnBackwardProblem& problem, const arith::GdnPla
                 problem.in.v, problem.out.out,
                 gradients.q,  gradients.k,
                 gradients.v,  {nullptr, padded(sizes.key_size), padded(sizes.value_size)}};
+  window.orders = arith::gradient_orders(plan, problem, sizes.tokens);
   const Index chunk_floats = sizes.value_heads * window.first_record.floats();
   const Cut cut =
       cut_work(problem, std::max<Index>(scratch_bytes / Index{sizeof(float)} / chunk_floats, 1));
 
   const int device = problem.in.q.device;
   Launcher launcher(device, context);
-  const Index checkpoints = cut.splits_sequences ? cut.windows() : 0;
+  const Index checkpoints = cut.splits_sequences ? cut.windows() + 1 : 0;
   const Index floats =
       cut.each * chunk_floats + checkpoints * sizes.value_heads * sizes.key_size * sizes.value_size;
   const std::size_t offset_bytes = packing_bytes(problem);
@@ -100,17 +101,16 @@ void chunked_gdn_backward(const GdnBackwardProblem& problem, const arith::GdnPla
   }
 
   window.for_checkpoint = true;
-  for (Index number = 0; number + 1 < checkpoints; ++number) {
+  for (Index number = 0; cut.splits_sequences && number + 1 < cut.windows(); ++number) {
     move_to(window, cut, number);
     launch_prepare(launcher, window);
-    launch_scan(launcher, window, Direction::forward);
+    launch_scan(launcher, window);
   }
   window.for_checkpoint = false;
   for (Index number = cut.windows() - 1; number >= 0; --number) {
     move_to(window, cut, number);
     launch_prepare(launcher, window);
-    launch_scan(launcher, window, Direction::forward);
-    launch_scan(launcher, window, Direction::back);
+    launch_scan(launcher, window);
     launch_finish(launcher, window);
   }
   if (offset_bytes > 0) launcher.launch(bad_packing_kernel, 1, block_threads, 0, window);

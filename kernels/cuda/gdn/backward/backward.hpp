@@ -7,7 +7,7 @@
 namespace lastbit::cuda {
 
 /// What a window's records may take, unless one chunk of all heads needs more.
-inline constexpr Index gradient_scratch_bytes = Index{512} << 20;
+inline constexpr Index gradient_scratch_bytes = Index{640} << 20;
 
 void chunked_gdn_backward(const GdnBackwardProblem& problem, const arith::GdnPlan& plan,
                           const Context& context, Index scratch_bytes = gradient_scratch_bytes);

@@ -1,194 +1,199 @@
-// Matrix products by one block. Every element is `arith::dot_chain` and `arith::finish_product`.
-//
-// This is the usual FP32 GEMM. The block makes one tile of the result at a time, 64 rows by 64 or
-// 128 columns, and each thread keeps 8 x 4 or 8 x 8 of it in registers. The operands pass through
-// shared memory in slices of 16 along k, in two stages: the next slice is read into registers while
-// this one is multiplied.
+// Matrix products by a block of `prepare` or `finish`. They read rows that other warps own, so
+// each function that makes a whole product starts and ends with a barrier of the block.
 #pragma once
 
-#include "kernels/cuda/common/warp.cuh"
-#include "kernels/cuda/gdn/backward/window.cuh"
+#include "kernels/cuda/gdn/backward/register_tile.cuh"
+#include "kernels/cuda/gdn/backward/shared_matrix.cuh"
 
 namespace lastbit::cuda::backward {
 
-inline constexpr int slice_depth = 16;
-
-/// A slice of one operand, as [k][row or column of the result].
-template <int size>
-using Slice = Tile<slice_depth, size + 4>;
-
-struct alignas(16) Stages {
-  std::array<Slice<chunk>, 2> left;
-  std::array<Slice<tile_cols>, 2> right;
-};
-
-/// A matrix whose row i is to be multiplied by scale[i] first, if there is a scale.
-struct Operand {
-  Matrix matrix;
-  const float* scale = nullptr;
-
-  // NOLINTNEXTLINE(misc-explicit-constructor): a matrix is an operand as it is
-  __device__ Operand(const Matrix& plain) : matrix(plain) {}
-  __device__ Operand(const Matrix& rows, const Column& by) : matrix(rows), scale(by.data()) {}
-
-  [[nodiscard]] __device__ Floats<4> scaled(int row, Floats<4> x) const {
-    if (scale == nullptr) return x;
-    for (float& element : x) element = arith::mul_rn(element, scale[row]);
-    return x;
-  }
-  /// For code that does not know whether there is a scale, and would branch between its loads.
-  [[nodiscard]] __device__ float factor(int row) const {
-    return scale == nullptr ? 1.0F : scale[row];
-  }
-  [[nodiscard]] __device__ Floats<4> load(int row, int col) const {
-    return scaled(row, matrix.load(row, col));
-  }
-};
-
-/// Which of a b, a^T b and a b^T.
-enum class Form : std::uint8_t { a_b, at_b, a_bt };
-
-/// A thread's share of a slice, on its way to shared memory. The operand's rows run along k if
-/// `along_k`, and then the slice is transposed as it is stored.
-template <int size, bool along_k>
-class SliceInFlight {
+/// A thread's elements of a tile of a^T b: 4 rows, by two groups of 4 columns. A warp has 16 rows
+/// of half the columns. Warps w and w + 4 share a scheduler, and so if a is triangular, every
+/// scheduler has the same number of terms.
+///
+///     rows  0-15    | warp 0 | warp 7 |
+///     rows 16-31    | warp 1 | warp 6 |
+///     rows 32-47    | warp 2 | warp 5 |
+///     rows 48-63    | warp 3 | warp 4 |
+class Fragment : RegisterTile<1, 2> {
  public:
-  /// The slice from `k` on, for the result's rows or columns from `first` on.
-  __device__ void load(const Operand& operand, int first, int k) {
-#pragma unroll
-    for (int i = 0; i < groups; ++i) {
-      x_[i] = along_k ? operand.matrix.load(first + row(i), k + col())
-                      : operand.matrix.load(k + row(i), first + col());
-    }
+  static constexpr int warp_rows = 16;
+
+  __device__ static int warp_row() {
+    return warp_rows * (warp_index() < 4 ? warp_index() : 7 - warp_index());
+  }
+  __device__ static int row() { return warp_row() + 4 * ThreadGrid(lane_index()).row; }
+  __device__ static int col(int group) {
+    return threadIdx.x / 128 % 2 * 64 + 4 * ThreadGrid(lane_index()).col + group * col_step;
   }
 
-  template <class To>
-  __device__ void store(const Operand& operand, int first, int k, To& slice) const {
-#pragma unroll
-    for (int i = 0; i < groups; ++i) {
-      const Floats<4> x = operand.scaled((along_k ? first : k) + row(i), x_[i]);
-      if constexpr (along_k) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) slice[col() + j][row(i)] = x[j];
-      } else {
-        store_floats(&slice[row(i)][col()], x);
-      }
-    }
+  /// `a` and `b` are the first term of the tile's first row and column.
+  __device__ __forceinline__ void add_terms(const float& a, const float& b, int count) {
+    using Layout = RowLayout<tile_stride>;
+    RegisterTile::add_terms<Layout, Layout, 8>(&a + row(), &b + col(0), count);
   }
 
- private:
-  static constexpr int groups = size * slice_depth / 4 / block_threads;
-  static constexpr int threads_per_row = (along_k ? slice_depth : size) / 4;
-
-  __device__ static int row(int i) { return (threadIdx.x + i * block_threads) / threads_per_row; }
-  __device__ static int col() { return threadIdx.x % threads_per_row * 4; }
-
-  Tile<groups, 4> x_;
+  /// Calls `emit(row, col, x)` with each 4 adjacent elements, for a tile that starts at
+  /// `first_col`. Rounding that down tells the compiler that all the columns are in one tile.
+  template <class Emit>
+  __device__ __forceinline__ void finish(int first_col, const Emit& emit) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const Tile<4, 4> x = group(0, j);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) emit(row() + i, first_col / tile_cols * tile_cols + col(j), x[i]);
+    }
+  }
 };
 
-/// Calls `use(load(i))` for i from 0 to count - 1, in a loop of `unroll` steps, with each load one
-/// step early. A scheduler has only two warps here, too few to hide the latency of shared memory.
-template <int count, int unroll, class Load, class Use>
-__device__ __forceinline__ void run_ahead(const Load& load, const Use& use) {
-  static_assert(count % unroll == 0);
-  auto next = load(0);
+/// Transposes each 64 columns of `a` in place. It has a barrier only between its loads and stores.
+__device__ __noinline__ inline void transpose_squares(SharedMatrix a, int cols) {
+  // Neighbouring lanes take groups along a diagonal, which lie in different banks either way.
+  const int row = (threadIdx.x / 16 + threadIdx.x) % 16 * 4;
+  const int col = threadIdx.x % 16 * 4;
 #pragma unroll 1
-  for (int first = 0; first < count; first += unroll) {
-#pragma unroll
-    for (int i = 1; i <= unroll; ++i) {
-      const auto now = next;
-      next = load(i < unroll ? first + i : std::min(first + i, count - 1));
-      use(now);
-    }
+  for (int tile = 0; tile * tile_cols < cols; ++tile) {
+    const int first = tile * tile_cols;
+    const std::array x{load_group(a, row, first + col), load_group(a, row, first + chunk + col)};
+    __syncthreads();
+    store_group(a, col, first + row, transposed(x[0]));
+    store_group(a, col, first + chunk + row, transposed(x[1]));
   }
 }
 
-/// A thread's elements of a tile: two groups of 4 rows, by one or two groups of 4 columns.
-template <int cols>
-struct Fragment {
-  static constexpr int col_groups = cols / 64;
-  Tile<8, 4 * col_groups> x{};
-
-  // The threads stand in 8 rows of 16, and each warp in 4 rows of 8.
-  __device__ static int row(int i) {
-    return (ThreadGrid(threadIdx.x % 64).row * 4) + i / 4 * 32 + i % 4;
+/// to = sign a b over `depth` terms, where b is in global memory. `a` is left as
+/// `transpose_squares` leaves it. b streams through the two halves of `stages`, 32 rows at a time:
+/// one half is filled while the other is multiplied. It first waits for the block's copies.
+__device__ __noinline__ inline void multiply_by_stream(float sign, SharedMatrix a, Matrix b,
+                                                       int depth, SharedMatrix stages,
+                                                       SharedMatrix to) {
+  constexpr int slice = chunk / 2;
+  wait_for_block_copies();
+#pragma unroll 1
+  for (int col = 0; col < b.stride; col += tile_cols) {
+    const auto stage = [&](unsigned k) -> float& { return stages(k % chunk, 0); };
+    const auto start = [&](int k) { start_tile_copy<slice>(b[k] + col, b.stride, &stage(k)); };
+    start(0);
+    if (col == 0) transpose_squares(a, depth);
+    Fragment fragment;
+#pragma unroll 1
+    for (int k = 0; k < depth; k += slice) {
+      wait_for_block_copies();
+      if (k + slice < depth) start(k + slice);
+      fragment.add_terms(a(k & (chunk - 1), k & -chunk), stage(k), slice);
+    }
+    fragment.finish(col, [&](int row, int at, const Floats<4>& x) {
+      to.store(row, at, each([=](float p) { return arith::fma_rn(p, sign, 0.0F); }, x));
+    });
+    __syncthreads();
   }
-  __device__ static int col(int group) {
-    return (ThreadGrid(threadIdx.x).col + threadIdx.x / 64 * 8) * 4 + group * 64;
+}
+
+/// A thread's entries of a lower triangular [64, 64] matrix. The threads stand in 16 rows of 16,
+/// and thread (r, c) has entry (r + 16i, c + 16j) for each j <= i. So all have the same share:
+///
+///     rows  0-15    | 0 |
+///     rows 16-31    | 1 | 2 |              In the blocks on the diagonal, a thread's entry may lie
+///     rows 32-47    | 3 | 4 | 5 |          above the diagonal.
+///     rows 48-63    | 6 | 7 | 8 | 9 |
+struct Triangle {
+  static constexpr int block = 16;
+
+  Floats<triangle_entries> entries{};
+
+  __device__ static int row(int i) { return ThreadGrid(threadIdx.x % 128).row + block * i; }
+  __device__ static int col(int j) {
+    return threadIdx.x / 128 % 2 * ThreadGrid::cols + ThreadGrid(lane_index()).col + block * j;
   }
 
-  [[nodiscard]] __device__ Floats<4> at(int i, int group) const {
-    return {x[i][4 * group], x[i][4 * group + 1], x[i][4 * group + 2], x[i][4 * group + 3]};
-  }
-
-  __device__ void add_products(const Slice<chunk>& left, const Slice<tile_cols>& right) {
-    struct Factors {
-      Tile<2, 4> a;
-      Tile<col_groups, 4> b;
-    };
-    const auto load = [&](int k) {
-      Factors factors;
+  /// Calls `visit(entry, i, j)` for each entry's number and block.
+  template <class Visit>
+  __device__ __forceinline__ static void for_entries(const Visit& visit) {
+    unrolled<chunk / block>([&](auto i) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) factors.a[i] = load_in_order<4>(&left[k][row(4 * i)]);
-#pragma unroll
-      for (int j = 0; j < col_groups; ++j) factors.b[j] = load_in_order<4>(&right[k][col(j)]);
-      return factors;
-    };
-    run_ahead<slice_depth, 4>(load, [&](const Factors& factors) {
-#pragma unroll
-      for (int step = 0; step < 32 * col_groups; ++step) {
-        const auto [i, j] = serpentine(step, 4 * col_groups);
-        x[i][j] = arith::fma_rn(factors.a[i / 4][i % 4], factors.b[j / 4][j % 4], x[i][j]);
-      }
+      for (int j = 0; j <= i; ++j) visit(i * (i + 1) / 2 + j, i, j);
     });
   }
-};
 
-/// The tile of the product at (first_row, first_col), over `depth` terms and the zeros that pad
-/// them. The operands must be ready for every thread. On return no thread reads them any more.
-template <Form form, int cols>
-__device__ __forceinline__ Fragment<cols> product_tile(const Operand& a, const Operand& b,
-                                                       int depth, Stages& stages, int first_row = 0,
-                                                       int first_col = 0) {
-  SliceInFlight<chunk, form != Form::at_b> left;
-  SliceInFlight<cols, form == Form::a_bt> right;
-  Fragment<cols> tile;
-  left.load(a, first_row, 0);
-  right.load(b, first_col, 0);
-#pragma unroll 1
-  for (int k = 0, stage = 0; k < depth; k += slice_depth, stage ^= 1) {
-    left.store(a, first_row, k, stages.left[stage]);
-    right.store(b, first_col, k, stages.right[stage]);
-    __syncthreads();
-    if (k + slice_depth < depth) {
-      left.load(a, first_row, k + slice_depth);
-      right.load(b, first_col, k + slice_depth);
-    }
-    tile.add_products(stages.left[stage], stages.right[stage]);
+  /// The matrix whose entries are `get(entry, row, col)`.
+  template <class Get>
+  __device__ __forceinline__ static Triangle of(const Get& get) {
+    Triangle x;
+    for_entries([&](int entry, int i, int j) { x.entries[entry] = get(entry, row(i), col(j)); });
+    return x;
   }
-  __syncthreads();
-  for (auto& row : tile.x) {
-    for (float& x : row) x = arith::finish_product(x);
-  }
-  return tile;
-}
 
-/// Calls `emit(row, col, x)` with each 4 adjacent elements of a product of `rows` by `cols`, and
-/// waits for the block.
-template <Form form, class Emit>
-__device__ __forceinline__ void product(const Operand& a, const Operand& b, int rows, int cols,
-                                        int depth, Stages& stages, const Emit& emit) {
+  /// a b^T over `depth` terms. It first waits for the block's copies.
+  __device__ __noinline__ static Triangle product(SharedMatrix a, SharedMatrix b, int depth) {
+    wait_for_block_copies();
+    Floats<triangle_entries> sums{};
 #pragma unroll 1
-  for (int row = 0; row < rows; row += chunk) {
-#pragma unroll 1
-    for (int col = 0; col < cols; col += tile_cols) {
-      const auto tile = product_tile<form, tile_cols>(a, b, depth, stages, row, col);
+    for (int first = 0; first < depth; first += 16) {
+      const float* left = &a(row(0), first);
+      const float* right = &b(col(0), first);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        emit(row + Fragment<tile_cols>::row(i / 2), col + Fragment<tile_cols>::col(i % 2),
-             tile.at(i / 2, i % 2));
+      for (int k = 0; k < 16; k += 4) {
+        Tile<4, 4> rows;
+        Tile<4, 4> cols;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          rows[i] = load_floats<4>(left + i * block * tile_stride + k);
+          cols[i] = load_floats<4>(right + i * block * tile_stride + k);
+        }
+#pragma unroll
+        for (int term = 0; term < 4; ++term) {
+          for_entries([&](int entry, int i, int j) {
+            sums[entry] = arith::fma_rn(rows[i][term], cols[j][term], sums[entry]);
+          });
+        }
       }
     }
+    __syncthreads();
+    return of([&](int entry, int, int) { return arith::finish_product(sums[entry]); });
+  }
+
+  /// Element by element.
+  __device__ __forceinline__ Triangle operator*(const Triangle& other) const {
+    return of([&](int e, int, int) { return arith::mul_rn(entries[e], other.entries[e]); });
+  }
+
+  /// To the first 64 columns of `to`, and transposed to the next 64. It has no barrier, and leaves
+  /// the blocks of zeros unwritten.
+  __device__ __forceinline__ void store(SharedMatrix to) const {
+    float* plain = &to(row(0), col(0));
+    float* turned = &to(col(0), chunk + row(0));
+    for_entries([&](int entry, int i, int j) {
+      plain[block * (i * tile_stride + j)] = entries[entry];
+      turned[block * (j * tile_stride + i)] = entries[entry];
+    });
+  }
+
+  /// In a record, a matrix stays dealt out to the threads.
+  __device__ __forceinline__ void store(const Matrix& to) const {
+    for_entries([&](int entry, int, int) { to[entry][threadIdx.x] = entries[entry]; });
+  }
+  __device__ __forceinline__ static Triangle load(const Matrix& from) {
+    return of([&](int entry, int, int) { return from[entry][threadIdx.x]; });
+  }
+};
+static_assert(block_threads == Triangle::block * Triangle::block);
+
+/// Which of a b and a^T b.
+enum class Form : std::uint8_t { a_b, at_b };
+
+/// A product whose `a` is as `Triangle::store` leaves it. `emit` is that of `Fragment::finish`, and
+/// must leave a and b alone.
+template <Form form, class Emit>
+__device__ __forceinline__ void multiply_by_triangle(SharedMatrix a, SharedMatrix b, int cols,
+                                                     const Emit& emit) {
+  const int begin = form == Form::a_b ? 0 : Fragment::warp_row();
+  const int end = form == Form::a_b ? Fragment::warp_row() + Fragment::warp_rows : chunk;
+  __syncthreads();
+#pragma unroll 1
+  for (int col = 0; col < cols; col += tile_cols) {
+    Fragment fragment;
+    fragment.add_terms(a(begin, form == Form::a_b ? chunk : 0), b(begin, col), end - begin);
+    fragment.finish(col, emit);
   }
   __syncthreads();
 }

@@ -1,58 +1,73 @@
-// The two scans. A state's columns are independent of each other, so a block carries 32 of them
+// `scan`. A state's columns are independent of each other, so a block carries 32 of them
 // through one sequence's chunks in a window. Each chunk takes two products, and the way back has
 // the same shape as the way forward:
 //
 //   forward    delta = U - W S                        S = S decay + k_to_end^T delta
 //   back       d_delta = [d_out's] + k_to_end d_S     d_S = d_S decay + [d_out's] - W^T d_delta
 //
-// While one product runs, the left operand of the other is copied to shared memory.
+// Neither way needs the other's results, so they run side by side, in different blocks. The left
+// operand of the first product is called the *reader*, and that of the second the *writer*. While
+// the first product runs, this chunk's writer and the next chunk's reader are loaded.
 #include "kernels/cuda/common/async_copy.cuh"
+#include "kernels/cuda/gdn/backward/register_tile.cuh"
 #include "kernels/cuda/gdn/backward/window.cuh"
 
 namespace lastbit::cuda::backward {
 namespace {
 
 using arith::add_rn;
-using arith::finish_product;
 using arith::mul_rn;
 
+constexpr int scan_threads = 128;
 constexpr int scan_cols = 32;
 
-template <int key_cols>
-struct alignas(16) ScanShared {
-  /// Padding puts neighbouring rows in different banks.
-  using Left = Tile<chunk, key_cols + 4>;
+template <int rows, int cols, int skew = 0>
+struct alignas(128) SharedRows {
+  using Layout = RowLayout<cols, skew>;
 
-  Left reader;  ///< multiplies the state
-  Left writer;  ///< its transpose multiplies `delta`
-  Tile<key_cols, scan_cols> state;
-  Tile<chunk, scan_cols> delta;
+  Floats<Layout::offset(rows)> floats;
+
+  [[nodiscard]] __device__ float* at(int row, int col) {
+    return &floats[Layout::offset(row) + col];
+  }
+  [[nodiscard]] __device__ Floats<4> load(int row, int col) { return load_floats<4>(at(row, col)); }
+  __device__ void store(int row, int col, const Floats<4>& x) { store_floats(at(row, col), x); }
+};
+
+template <int key_cols>
+struct ScanShared {
+  SharedRows<key_cols, chunk, 4> reader;  ///< transposed
+  SharedRows<chunk, key_cols> writer;
+  SharedRows<key_cols, scan_cols, 4> state;
+  SharedRows<chunk, scan_cols> delta;
 };
 
 /// `state` and `delta` stand for their gradients on the way back.
-template <Direction direction, int key_cols>
+template <int key_cols>
 class Scan {
  public:
-  __device__ Scan(const Window& window, Index head, int first_col)
-      : window_(window), head_(head), first_col_(first_col) {}
+  __device__ Scan(const Window& window, bool back, Index head, int first_col)
+      : window_(window), back_(back), head_(head), first_col_(first_col) {}
 
   /// Through chunks [begin, end).
   __device__ __forceinline__ void run(Index begin, Index end) const {
-    const Index step = back ? -1 : 1;
-    const Index last = back ? begin : end - 1;
-    Index c = back ? end - 1 : begin;
-    start_copy(reader_of(window_.record(c, head_)), shared_.reader);
-    for (;; c += step) {
-      const Record record = window_.record(c, head_);
-      wait_for_block_copies();
-      start_copy(back ? record.w() : record.k_to_end(), shared_.writer);
-      const float decay = record.scalars().from_start[chunk - 1];
+    Record record = window_.record(back_ ? end - 1 : begin, head_);
+    const Index step = (back_ ? -1 : 1) * window_.problem.sizes.value_heads * record.floats();
+    store_reader(load_reader(record));
+#pragma unroll 1
+    for (auto left = static_cast<int>(end - begin); left > 0; --left) {
+      Record next = record;
+      if (left > 1) next.data += step;
+      __syncthreads();
+      start_writer_copy(record);
+      const float decay = record.scalars()[static_cast<int>(Scalar::from_start)][chunk - 1];
+      const Reader reader = load_reader(next);
       find_delta(record);
       wait_for_block_copies();
-      if (c != last) start_copy(reader_of(window_.record(c + step, head_)), shared_.reader);
+      store_reader(reader);
 #pragma unroll 1
       for (int row = 0; row < key_cols; row += 128) update_state(record, row, decay);
-      if (c == last) break;
+      record = next;
     }
   }
 
@@ -71,8 +86,9 @@ class Scan {
   }
 
  private:
-  static constexpr bool back = direction == Direction::back;
   using Shared = ScanShared<key_cols>;
+  /// A thread's share of the reader: 4 tokens, by a group of 4 columns out of every 32.
+  using Reader = std::array<Tile<4, 4>, key_cols / 32>;
 
   /// Calls `visit(x, element, inside)` with each x of the block's state, and its place in `view`.
   template <class Visit>
@@ -84,158 +100,159 @@ class Scan {
     arith::with_float_type(view.dtype, [&]<class T>(T) {
       T* column = elements<T>(view) + view.offset(index, head_, 0, first_col_ + col);
 #pragma unroll 16
-      for (int i = 0; i < key_cols; i += block_threads / scan_cols) {
+      for (int i = 0; i < key_cols; i += scan_threads / scan_cols) {
         const int row = i + threadIdx.x / scan_cols;
-        visit(shared_.state[row][col], column + row * step, row < rows);
+        visit(*shared_.state.at(row, col), column + row * step, row < rows);
       }
     });
   }
 
-  __device__ static Matrix reader_of(const Record& record) {
-    return back ? record.k_to_end() : record.w();
+  // A 16-byte access to global memory holds up the loads from shared memory for one cycle for each
+  // cache line that each 8 lanes touch. So here, and in `update_state`, lanes go along a record's
+  // rows.
+  __device__ static int reader_token() { return 4 * (threadIdx.x / 8); }
+  __device__ static int reader_col(int i) { return 4 * (threadIdx.x % 8) + 32 * i; }
+
+  [[nodiscard]] __device__ __forceinline__ Reader load_reader(const Record& record) const {
+    const Matrix from{(back_ ? record.k_to_end() : record.w()).data, key_cols};
+    Reader x;
+#pragma unroll
+    for (int i = 0; i < key_cols / 32; ++i) x[i] = load_group(from, reader_token(), reader_col(i));
+    return x;
   }
 
-  __device__ __forceinline__ static void start_copy(const Matrix& from, auto& to) {
-    constexpr int threads_per_row = key_cols / 4;
-    const int col = threadIdx.x % threads_per_row * 4;
+  __device__ __forceinline__ void store_reader(const Reader& x) const {
 #pragma unroll
-    for (int i = 0; i < chunk; i += block_threads / threads_per_row) {
-      const int row = threadIdx.x / threads_per_row + i;
-      copy_async(&to[row][col], from.data + row * key_cols + col);
+    for (int i = 0; i < key_cols / 32; ++i) {
+      store_group(shared_.reader, reader_col(i), reader_token(), transposed(x[i]));
     }
   }
 
-  /// A thread takes 4 columns of 4 rows that lie 16 apart.
+  __device__ __forceinline__ void start_writer_copy(const Record& record) const {
+    const float* from = (back_ ? record.w() : record.k_to_end()).data + 4 * threadIdx.x;
+    float* to = shared_.writer.at(0, 4 * threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < chunk * key_cols; i += 4 * scan_threads) copy_async(to + i, from + i);
+  }
+
+  /// A thread takes one group of 4 x 4.
   __device__ __forceinline__ void find_delta(const Record& record) const {
-    const auto row = [&](int i) { return place_.row + 16 * i; };
-    Tile<4, 4> given;
+    const ThreadGrid place(threadIdx.x);
+    const int row = 4 * place.row;
+    const int col = 4 * place.col;
+    const Matrix from = back_ ? record.d_delta() : record.u();
+    const Matrix to = back_ ? record.d_delta() : record.delta();
+    const Tile<4, 4> given = load_group(from, row, first_col_ + col);
+    Tile<4, 4> delta = multiply<1>(shared_.reader, row, shared_.state, col, key_cols).group(0, 0);
+    const float sign = back_ ? 1 : -1;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      given[i] = (back ? record.d_delta() : record.u()).load(row(i), first_col_ + col_);
+    for (int n = 0; n < 16; ++n) {
+      float& x = delta[n / 4][n % 4];
+      x = arith::fma_rn(x, sign, given[n / 4][n % 4]);
     }
-    Tile<4, 4> sums{};
-#pragma unroll 8
-    for (int k = 0; k < key_cols; k += 4) {
-      Tile<4, 4> a;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) a[i] = load_floats<4>(&shared_.reader[row(i)][k]);
-#pragma unroll
-      for (int next = 0; next < 4; ++next) {
-        const Floats<4> b = load_floats<4>(&shared_.state[k + next][col_]);
-#pragma unroll
-        for (int step = 0; step < 16; ++step) {
-          const auto [i, j] = serpentine(step, 4);
-          sums[i][j] = arith::fma_rn(a[i][next], b[j], sums[i][j]);
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Floats<4> delta;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float product = finish_product(sums[i][j]);
-        delta[j] = add_rn(given[i][j], back ? product : -product);
-      }
-      store_floats(&shared_.delta[row(i)][col_], delta);
-      if (window_.for_checkpoint) continue;
-      (back ? record.d_delta() : record.delta()).store(row(i), first_col_ + col_, delta);
-    }
+    store_group(shared_.delta, row, col, delta);
+    if (!window_.for_checkpoint) store_group(to, row, first_col_ + col, delta);
   }
 
-  /// 128 rows of the state. A thread takes 4 columns of two groups of 4 rows. The record gets the
-  /// state as it was before.
+  /// 128 rows of the state, of which a thread takes two groups. The record gets the rows as they
+  /// were before.
   __device__ __forceinline__ void update_state(const Record& record, int first_row,
                                                float decay) const {
-    const auto row = [&](int i) { return first_row + place_.row * 4 + i / 4 * 64 + i % 4; };
-    const Matrix kept = back ? record.d_state() : record.state();
-    Tile<8, 4> by_d_out;
+    // Each two warps are a `ThreadGrid` on its side.
+    const ThreadGrid place(threadIdx.x % 64);
+    const int own_row = first_row + 4 * (place.col + static_cast<int>(threadIdx.x / 64) * 8);
+    const auto row = [&](int i) { return own_row + i * RegisterTile<2, 1>::row_step; };
+    const int col = 4 * place.row;
+    const Matrix kept{(back_ ? record.d_state() : record.state())[first_col_], key_cols};
+    // The way forward adds zeros in their place. That changes no sum with a product, which is never
+    // -0.
+    std::array<Tile<4, 4>, 2> by_d_out{};
 #pragma unroll
-    for (int i = 0; back && i < 8; ++i) by_d_out[i] = kept.load(row(i), first_col_ + col_);
-    Tile<8, 4> sums{};
-#pragma unroll 16
-    for (int k = 0; k < chunk; ++k) {
-      const std::array a{load_floats<4>(&shared_.writer[k][row(0)]),
-                         load_floats<4>(&shared_.writer[k][row(4)])};
-      const Floats<4> b = load_floats<4>(&shared_.delta[k][col_]);
-#pragma unroll
-      for (int step = 0; step < 32; ++step) {
-        const auto [i, j] = serpentine(step, 4);
-        sums[i][j] = arith::fma_rn(back ? -a[i / 4][i % 4] : a[i / 4][i % 4], b[j], sums[i][j]);
-      }
+    for (int i = 0; i < 2; ++i) {
+      if (back_) by_d_out[i] = transposed(load_group(kept, col, row(i)));
     }
+    const auto product = multiply<2>(shared_.writer, own_row, shared_.delta, col, chunk);
+    const float sign = back_ ? -1 : 1;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      Floats<4> state = load_floats<4>(&shared_.state[row(i)][col_]);
-      if (!window_.for_checkpoint) kept.store(row(i), first_col_ + col_, state);
+    for (int i = 0; i < 2; ++i) {
+      Tile<4, 4> state = load_group(shared_.state, row(i), col);
+      if (!window_.for_checkpoint) store_group(kept, col, row(i), transposed(state));
+      const Tile<4, 4> update = product.group(i, 0);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        state[j] = mul_rn(state[j], decay);
-        if constexpr (back) state[j] = add_rn(state[j], by_d_out[i][j]);
-        state[j] = add_rn(state[j], finish_product(sums[i][j]));
+      for (int n = 0; n < 16; ++n) {
+        float& x = state[n / 4][n % 4];
+        x = add_rn(mul_rn(x, decay), by_d_out[i][n / 4][n % 4]);
+        x = arith::fma_rn(update[n / 4][n % 4], sign, x);
       }
-      store_floats(&shared_.state[row(i)][col_], state);
+      store_group(shared_.state, row(i), col, state);
     }
+  }
+
+  /// A thread's elements of a^T b, from (row, col) on.
+  template <int row_groups, class A, class B>
+  __device__ __forceinline__ static RegisterTile<row_groups, 1> multiply(A& a, int row, B& b,
+                                                                         int col, int terms) {
+    RegisterTile<row_groups, 1> product;
+    // A scheduler has only one or two warps here, and a long loop lets their loads run further
+    // ahead.
+    product.template add_terms<typename A::Layout, typename B::Layout, 16>(a.at(0, row),
+                                                                           b.at(0, col), terms);
+    return product;
   }
 
   const Window& window_;
+  bool back_;
   Index head_;
   int first_col_;
-  ThreadGrid place_{threadIdx.x};
-  int col_ = place_.col * 4;
   Shared& shared_ = shared_as<Shared>();
 };
 
-constexpr Index blocks_per_head(const GdnSizes& sizes) {
-  return ceil_div(sizes.value_size, scan_cols);
-}
-
-template <Direction direction, int key_cols>
-__global__ void __launch_bounds__(block_threads, 2)
+template <int key_cols>
+__global__ void __launch_bounds__(scan_threads, 2)
     scan_kernel(const __grid_constant__ Window window) {
   const GdnBackwardProblem& problem = window.problem;
-  const Index slices = blocks_per_head(problem.sizes);
-  const Index head = blockIdx.x / slices % problem.sizes.value_heads;
-  const Index n = window.first_sequence + blockIdx.x / slices / problem.sizes.value_heads;
+  const unsigned each_way = window.for_checkpoint ? gridDim.x : gridDim.x / 2;
+  const bool back = blockIdx.x >= each_way;
+  const unsigned block = blockIdx.x % each_way;
+  const auto blocks_across = static_cast<unsigned>(ceil_div(problem.sizes.value_size, scan_cols));
+  const auto heads = static_cast<unsigned>(problem.sizes.value_heads);
+  const Index n = window.first_sequence + block / blocks_across / heads;
   const Index first = window.first_chunk_of(n);
   const Index after = window.first_chunk_of(n + 1);
   const Index begin = std::max(first, window.begin);
   const Index end = std::min(after, window.end);
   // The state of a sequence with no tokens still has a gradient, which the first window passes on.
-  const bool empty = first == after && window.number == 0 && direction == Direction::back;
+  const bool empty = first == after && window.number == 0 && back;
   if (!empty && (begin >= end || !window.takes(n))) return;
 
-  const Scan<direction, key_cols> scan(window, head,
-                                       static_cast<int>(blockIdx.x % slices) * scan_cols);
+  const Scan<key_cols> scan(window, back, block / blocks_across % heads,
+                            static_cast<int>(block % blocks_across) * scan_cols);
   const bool starts_here = first >= window.begin;
   const bool ends_here = after <= window.end || empty;
-  if constexpr (direction == Direction::forward) {
-    scan.load_state(starts_here ? problem.in.initial_state : window.checkpoints,
-                    starts_here ? n : window.number);
-    scan.run(begin, end);
-    if (window.for_checkpoint) scan.store_state(window.checkpoints, window.number + 1);
-  } else {
-    scan.load_state(ends_here ? problem.out.final_state : window.checkpoints,
-                    ends_here ? n : window.number + 1);
-    if (!empty) scan.run(begin, end);
-    scan.store_state(starts_here ? problem.gradients.initial_state : window.checkpoints,
-                     starts_here ? n : window.number);
-  }
+  const bool from_outside = back ? ends_here : starts_here;
+  const View& outside = back ? problem.out.final_state : problem.in.initial_state;
+  scan.load_state(from_outside ? outside : window.checkpoints,
+                  from_outside ? n : window.number + (back ? 2 : 0));
+  if (!empty) scan.run(begin, end);
+  if (!back && !window.for_checkpoint) return;
+  const bool to_outside = back && starts_here;
+  scan.store_state(to_outside ? problem.gradients.initial_state : window.checkpoints,
+                   to_outside ? n : window.number + 1);
 }
 
 template <int key_cols>
-void launch(const Launcher& launcher, const Window& window, Direction direction) {
+void launch(const Launcher& launcher, const Window& window) {
   const GdnSizes& sizes = window.problem.sizes;
-  launcher.launch(direction == Direction::back ? scan_kernel<Direction::back, key_cols>
-                                               : scan_kernel<Direction::forward, key_cols>,
-                  window.sequences * sizes.value_heads * blocks_per_head(sizes), block_threads,
-                  sizeof(ScanShared<key_cols>), window);
+  const Index each_way =
+      window.sequences * sizes.value_heads * ceil_div(sizes.value_size, scan_cols);
+  launcher.launch(scan_kernel<key_cols>, window.for_checkpoint ? each_way : 2 * each_way,
+                  scan_threads, sizeof(ScanShared<key_cols>), window);
 }
 
 }  // namespace
 
-void launch_scan(const Launcher& launcher, const Window& window, Direction direction) {
-  (window.first_record.key_cols == 128 ? launch<128> : launch<256>)(launcher, window, direction);
+void launch_scan(const Launcher& launcher, const Window& window) {
+  (window.first_record.key_cols == 128 ? launch<128> : launch<256>)(launcher, window);
 }
 
 }  // namespace lastbit::cuda::backward
