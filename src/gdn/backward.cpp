@@ -102,9 +102,18 @@ bool state_may_keep_zero(const GdnSizes& sizes, Index heads) {
                          (sizes.key_size == 96 && sizes.value_size == 128));
 }
 
+/// The same for k_to_end d_state, which is deeper than the table's products. Its -0 reaches v's
+/// gradient only if nothing is added to it: the output has no gradient, and there is one chunk.
+bool delta_may_keep_zero(const GdnInputs& in, const GdnOutputs& upstream, const GdnSizes& sizes) {
+  constexpr Index fewest_heads = 63;  // for which it was seen, at any head sizes
+  const bool one_chunk = in.cu_seqlens.given() || sizes.tokens <= arith::gradient_chunk;
+  return !upstream.out.given() && one_chunk && sizes.batch * sizes.value_heads >= fewest_heads;
+}
+
 /// The twin takes every product for a chain that ends by adding +0. arith/products.hpp says where
 /// cuBLAS does not.
-std::string_view product_gap(const GdnInputs& in, const GdnSizes& sizes) {
+std::string_view product_gap(const GdnInputs& in, const GdnOutputs& upstream,
+                             const GdnSizes& sizes) {
   constexpr Index chunk = arith::gradient_chunk;
   const bool packed = in.cu_seqlens.given();
   const Index heads = sizes.batch * sizes.value_heads;
@@ -115,7 +124,8 @@ std::string_view product_gap(const GdnInputs& in, const GdnSizes& sizes) {
   }
   // Any other product's -0 is lost in a sum before it reaches a gradient.
   const bool in_state = in.initial_state.given() && state_may_keep_zero(sizes, heads);
-  const bool in_v = may_keep_zero(chunk, sizes.value_size, heads, false);
+  const bool in_v = may_keep_zero(chunk, sizes.value_size, heads, false) ||
+                    delta_may_keep_zero(in, upstream, sizes);
   const bool in_k = sizes.key_heads == sizes.value_heads &&
                     may_keep_zero(sizes.key_size, chunk, matrices, packed);
   if (in_state || in_v || in_k) {
@@ -125,7 +135,7 @@ std::string_view product_gap(const GdnInputs& in, const GdnSizes& sizes) {
 }
 
 /// What the gradients' envelope lacks of the forward pass's.
-std::string_view gradient_gap(const GdnInputs& in, const View& grad_final_state, Profile profile,
+std::string_view gradient_gap(const GdnInputs& in, const GdnOutputs& upstream, Profile profile,
                               const GdnSizes& sizes) {
   if (profile == Profile::invariant_1) return {};
   if (profile != Profile::hf_5_17_hopper) {
@@ -136,11 +146,11 @@ std::string_view gradient_gap(const GdnInputs& in, const View& grad_final_state,
   }
   // The state's gradient takes its layout from upstream, or where that is broadcast, from the
   // state.
-  if (!has_rows_in_order(grad_final_state) ||
-      (is_broadcast(grad_final_state) && !has_rows_in_order(in.initial_state))) {
+  if (!has_rows_in_order(upstream.final_state) ||
+      (is_broadcast(upstream.final_state) && !has_rows_in_order(in.initial_state))) {
     return "eager sums a transposed gradient of the final state in another order";
   }
-  return product_gap(in, sizes);
+  return product_gap(in, upstream, sizes);
 }
 
 }  // namespace
@@ -150,7 +160,7 @@ Parity gdn_gradient_parity(const GdnInputs& inputs, const GdnOutputs& upstream,
   const GdnSizes sizes = backward_problem(inputs, upstream, {}, options).sizes;
   const Parity forward = envelope(Rule::chunked, inputs, followed(options), sizes);
   if (!forward.promised()) return forward;
-  return {gradient_gap(inputs, upstream.final_state, options.profile, sizes)};
+  return {gradient_gap(inputs, upstream, options.profile, sizes)};
 }
 
 Parity chunk_gated_delta_rule_backward(const GdnInputs& inputs, const GdnOutputs& upstream,

@@ -201,6 +201,7 @@ def test_bad_input_is_named(change, error, message):
         ({"heads": 64, "key_heads": 1}, lambda c: {}, "64 or more heads"),
         ({}, lambda c: {"grad_final_state": c["initial_state"].mT}, "transposed gradient"),
         ({"heads": 48, "key_size": 256}, lambda c: {}, "may be -0"),
+        ({"batch": 60, "heads": 4}, lambda c: {"grad_out": None}, "may be -0"),
     ],
 )
 def test_a_call_outside_the_envelope_warns(sizes, change, reason):
