@@ -75,14 +75,14 @@ struct RopeConfig {
 };
 
 struct RopeAngles {
-  /// Integers or floats, [S] or [B, S]. Under M-RoPE a leading axis holds time, height and width.
+  /// Integers or floats, [T] or [B, T]. Under M-RoPE a leading axis holds time, height and width.
   View positions{};
   /// Optional, one for each pair, on the CPU or beside the positions: it stands for the config's
   /// frequencies. HF makes its own with the host's `pow`, so only they give its tables' bits.
   View inv_freq{};
 };
 
-/// Each is [S, entries] or [B, S, entries], as the positions are.
+/// Each is [T, entries] or [B, T, entries], as the positions are.
 struct RopeTables {
   View cos{};
   View sin{};

@@ -40,7 +40,7 @@ View broadcast_tokens(const Argument& source, int ndim, const RopeProblem& probl
 /// Where the axis that HF's `unsqueeze` adds to the tables falls among q's three padded axes.
 int find_head_axis(const RopeInputs& in) {
   if (in.q.ndim < 2 || in.q.ndim > leading_axes + 1) {
-    fail("q: got shape ", shape_of(in.q), ", wanted 2 to 4 axes, such as [B, H, S, D]");
+    fail("q: got shape ", shape_of(in.q), ", wanted 2 to 4 axes, such as [B, H, T, D]");
   }
   const bool gathered = in.positions.given();
   if (gathered) require_ndim({"cos", in.cos}, 2, "[rows, entries] with positions");

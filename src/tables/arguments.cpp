@@ -139,7 +139,7 @@ AngleProblem angle_problem(const RopeConfig& config, const RopeAngles& angles) {
   if (token_axes < 1 || token_axes > 2 ||
       (!plain && positions.shape[0] != 1 && positions.shape[0] != 3)) {
     fail("position_ids: got shape ", shape_of(positions), ", wanted ",
-         plain ? "[B, S] or [S], as the config has no M-RoPE" : "[3, B, S] for M-RoPE");
+         plain ? "[B, T] or [T], as the config has no M-RoPE" : "[3, B, T] for M-RoPE");
   }
   if (plain) positions = with_axis(positions, 0);
   if (token_axes == 1) positions = with_axis(positions, 1);

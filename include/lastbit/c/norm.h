@@ -39,7 +39,7 @@ typedef struct lastbit_norm_rope_args {
   const lastbit_array* k_out;
   const double* eps;     /* optional: 1e-6 without it */
   int32_t* parity;       /* optional: receives 1 if eager's bits are promised */
-  int32_t unsqueeze_dim; /* the head axis: 1 for [B, H, S, D], 2 for [B, S, H, D] */
+  int32_t unsqueeze_dim; /* the head axis: 1 for [B, H, T, D], 2 for [B, T, H, D] */
   int32_t plain_weight;  /* a flag: the factor is the weight, not 1 + the weight */
   int32_t step;          /* a flag: the norm is rounded before the weight too */
   int32_t profile;       /* LASTBIT_PROFILE_ */
@@ -65,8 +65,8 @@ typedef int lastbit_gated_rms_norm_kernel(const lastbit_gated_rms_norm_call* cal
 typedef struct lastbit_norm_rope_call {
   size_t size;
   char* message;
-  const lastbit_array* q;        /* [B, H, S, D] */
-  const lastbit_array* k;        /* [B, Hk, S, D] */
+  const lastbit_array* q;        /* [B, H, T, D] */
+  const lastbit_array* k;        /* [B, Hk, T, D] */
   const lastbit_array* q_weight; /* [D]; the factor is 1 + weight */
   const lastbit_array* k_weight;
   const lastbit_array* cos; /* as for RoPE */

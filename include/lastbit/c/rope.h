@@ -38,7 +38,7 @@ typedef struct lastbit_rope_args {
   const lastbit_array* positions; /* optional: the tables' rows to take */
   const lastbit_array* q_out;     /* may be q itself */
   const lastbit_array* k_out;
-  int32_t unsqueeze_dim;     /* the head axis: 1 for [B, H, S, D], 2 for [B, S, H, D] */
+  int32_t unsqueeze_dim;     /* the head axis: 1 for [B, H, T, D], 2 for [B, T, H, D] */
   int32_t pairing;           /* LASTBIT_PAIR_ */
   int32_t rounding;          /* LASTBIT_ROUND_ */
   int32_t table;             /* LASTBIT_TABLE_ */
@@ -57,13 +57,13 @@ lastbit_status lastbit_rope(const lastbit_rope_args* args, const lastbit_options
 typedef struct lastbit_rope_call {
   size_t size;
   char* message;
-  const lastbit_array* q;     /* [B, H, S, D] */
-  const lastbit_array* k;     /* [B, Hk, S, D] */
-  const lastbit_array* cos;   /* [B or 1, S, R]; R is D without the feature partial_width */
+  const lastbit_array* q;     /* [B, H, T, D] */
+  const lastbit_array* k;     /* [B, Hk, T, D] */
+  const lastbit_array* cos;   /* [B or 1, T, R]; R is D without the feature partial_width */
   const lastbit_array* sin;   /* as cos */
   const lastbit_array* q_out; /* as q */
   const lastbit_array* k_out; /* as k */
-  int64_t unsqueeze_dim;      /* the feature of that name: 2 for [B, S, H, D] */
+  int64_t unsqueeze_dim;      /* the feature of that name: 2 for [B, T, H, D] */
 } lastbit_rope_call;
 
 typedef int lastbit_rope_kernel(const lastbit_rope_call* call);

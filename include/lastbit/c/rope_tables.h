@@ -23,7 +23,7 @@ enum { LASTBIT_FORM_HALF = 0, LASTBIT_FORM_ADJACENT = 1, LASTBIT_FORM_PAIR = 2 }
 
 typedef struct lastbit_rope_tables_args {
   size_t size;
-  const lastbit_array* positions; /* [S] or [B, S]; M-RoPE puts an axis of 3 in front */
+  const lastbit_array* positions; /* [T] or [B, T]; M-RoPE puts an axis of 3 in front */
   const lastbit_array* inv_freq;  /* optional: the model's own frequencies */
   const lastbit_array* cos_out;
   const lastbit_array* sin_out;
@@ -92,8 +92,8 @@ typedef struct lastbit_rope_tables_call {
   size_t size;
   char* message;
   const lastbit_call_config* config;
-  const lastbit_array* position_ids; /* int64 [B, S]; for M-RoPE, [3, B, S] */
-  const lastbit_array* cos;          /* output, [B, S, width] */
+  const lastbit_array* position_ids; /* int64 [B, T]; for M-RoPE, [3, B, T] */
+  const lastbit_array* cos;          /* output, [B, T, width] */
   const lastbit_array* sin;          /* output, as cos */
 } lastbit_rope_tables_call;
 
@@ -102,9 +102,9 @@ typedef int lastbit_rope_tables_kernel(const lastbit_rope_tables_call* call);
 typedef struct lastbit_rope_positions_call {
   size_t size;
   char* message;
-  const lastbit_array* q;            /* [B, H, S, D] */
-  const lastbit_array* k;            /* [B, Hk, S, D] */
-  const lastbit_array* position_ids; /* int64 [B, S]; for M-RoPE, [3, B, S] */
+  const lastbit_array* q;            /* [B, H, T, D] */
+  const lastbit_array* k;            /* [B, Hk, T, D] */
+  const lastbit_array* position_ids; /* int64 [B, T]; for M-RoPE, [3, B, T] */
   const lastbit_call_config* config;
   const lastbit_array* q_out;
   const lastbit_array* k_out;

@@ -132,7 +132,7 @@ BLOCKS = {**SMALL, "rope_scaling": {"mrope_section": [2, 1, 1]}}
         ({"position_ids": np.array(5)}, ValueError, r"position_ids: got shape \[\]"),
         ({"position_ids": np.zeros(2, bool)}, TypeError, "position_ids: got dtype bool"),
         ({"position_ids": np.zeros((3, 1, 2))}, ValueError, "the config has no M-RoPE"),
-        ({"config": BLOCKS, "position_ids": np.zeros((4, 1, 2))}, ValueError, r"\[3, B, S\]"),
+        ({"config": BLOCKS, "position_ids": np.zeros((4, 1, 2))}, ValueError, r"\[3, B, T\]"),
         (
             {"config": {**BLOCKS, "head_dim": 6}, "position_ids": np.zeros((3, 1, 2))},
             ValueError,
