@@ -180,7 +180,7 @@ def recurrent_gated_delta_rule(
     The arguments and results are those of `chunk_gated_delta_rule`. It has gradients only in the
     profile "invariant-1", where they are that function's.
 
-    For speculative decoding, `state_indices` is [N, S], and the state after token t of sequence n
+    For speculative decoding, `state_indices` is [N, T], and the state after token t of sequence n
     goes to slot [n, t]. The sequence starts from slot [n, accepted_tokens[n] - 1], or from [n, 0]
     without `accepted_tokens`. Each token gets the bits of a call of its own.
     """

@@ -1,6 +1,6 @@
 """Speculative decoding: a call that stores the state after each of its few tokens.
 
-`state_indices` is then [N, S]. A sequence starts from the slot of the last token that was accepted,
+`state_indices` is then [N, T]. A sequence starts from the slot of the last token that was accepted,
 and the state after its token t goes to its slot t. To the oracle and the baselines this is a batch
 with a row for each token: that token's sequence, with every later token idle.
 """
