@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/arith/activations.hpp"
+#include "kernels/arith/approximate.hpp"
 #include "kernels/arith/orders.hpp"
 #include "kernels/arith/rope_step.hpp"
 #include "kernels/arith/rsqrt.hpp"
@@ -36,6 +37,20 @@ LASTBIT_HD float apply_gate(float weighted, float gate, Activation activation) {
   // One division serves both: silu is gate / (1 + exp(-gate)), and sigmoid has 1 on top.
   const float numerator = activation == Activation::silu ? gate : 1.0F;
   return mul_rn(weighted, div_rn(numerator, add_rn(1.0F, cuda_exp(-gate))));
+}
+
+inline constexpr float largest_moderate_gate = 64;
+
+/// `apply_gate` with no branch, for a gate that is a BF16 or an FP16 and at most
+/// `largest_moderate_gate` in size. For each of those, one correction of an approximate quotient
+/// gives the exact division's bits: a test tries them all.
+LASTBIT_HD float apply_moderate_gate(float weighted, float gate, Activation activation) {
+  const float numerator = activation == Activation::silu ? gate : 1.0F;
+  const float denominator = add_rn(1.0F, cuda_exp(-gate));
+  const float reciprocal = rcp_approx(denominator);
+  const float quotient = mul_rn(numerator, reciprocal);
+  const float excess = fma_rn(quotient, denominator, -numerator);
+  return mul_rn(weighted, fma_rn(-excess, reciprocal, quotient));
 }
 
 /// A rotated lane of `norm_rope`, short of its rounding to T, from the norm's rounded results.

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/arith/conv_step.hpp"
+#include "kernels/arith/norm_step.hpp"
 #include "support/isa.hpp"
 #include "tests/cpp/checksums.hpp"
 
@@ -62,6 +63,22 @@ TEST_CASE("functions: the kernels' short SiLU rounds as torch's does, for every 
     const float x = from_bits(bits << 16);
     differing += static_cast<int>(narrow<BFloat16>(silu_of_bfloat16(x)).bits !=
                                   narrow<BFloat16>(silu(x)).bits);
+  }
+  CHECK(differing == 0);
+}
+
+TEST_CASE("functions: the norm's short division is exact for every moderate 16-bit gate") {
+  using namespace arith;
+  int differing = 0;
+  for (std::uint32_t i = 0; i < 1U << 16; ++i) {
+    const auto bits = static_cast<std::uint16_t>(i);
+    for (const float gate : {widen(BFloat16{bits}), widen(Float16{bits})}) {
+      if (is_nan(gate) || std::fabs(gate) > largest_moderate_gate) continue;
+      for (const Activation activation : {Activation::silu, Activation::sigmoid}) {
+        differing += static_cast<int>(bits_of(apply_moderate_gate(1, gate, activation)) !=
+                                      bits_of(apply_gate(1, gate, activation)));
+      }
+    }
   }
   CHECK(differing == 0);
 }

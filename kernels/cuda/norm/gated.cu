@@ -11,6 +11,7 @@ struct GatedParams {
   GatedNormProblem problem;
   arith::NormPlan plan;
   Index rows;
+  RowFinder finder;  ///< for the fast form
 };
 
 __global__ void __launch_bounds__(block_threads)
@@ -34,35 +35,41 @@ __global__ void __launch_bounds__(block_threads)
   }
 }
 
+__device__ __forceinline__ void apply_gates(Floats<vector_size>& y,
+                                            const Floats<vector_size>& gates,
+                                            Activation activation) {
+  float largest = 0;
+#pragma unroll
+  for (const float gate : gates) largest = fmaxf(largest, fabsf(gate));
+  if (largest <= arith::largest_moderate_gate) {
+#pragma unroll
+    for (int i = 0; i < vector_size; ++i)
+      y[i] = arith::apply_moderate_gate(y[i], gates[i], activation);
+  } else {
+#pragma unroll
+    for (int i = 0; i < vector_size; ++i) y[i] = arith::apply_gate(y[i], gates[i], activation);
+  }
+}
+
+/// One row to half a warp keeps the registers few, and so many warps at work on the arithmetic.
 template <class T, int vectors>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(fast_threads)
     fast_gated_norm_kernel(const __grid_constant__ GatedParams params) {
   const GatedNormInputs& in = params.problem.in;
-  std::array<RowPart<T, vectors>, rows_each> xs{};
-  std::array<RowPart<T, vectors>, rows_each> gates{};
-  std::array<T*, rows_each> targets{};
-#pragma unroll
-  for (int turn = 0; turn < rows_each; ++turn) {
-    const unsigned row = fast_row(blockIdx.x, turn);
-    if (row >= params.rows) continue;
-    const RowPlace place = RowPlace::of(row, in.x);
-    xs[turn] = load_part<vectors>(place.in<const T>(in.x));
-    gates[turn] = load_part<vectors>(place.in<const T>(in.gate));
-    targets[turn] = place.in<T>(params.problem.out);
+  RowPart<T, vectors> x{};
+  RowPart<T, vectors> gates{};
+  T* target = nullptr;
+  if (const unsigned row = fast_row(blockIdx.x); row < params.rows) {
+    const RowPlace place = params.finder.place(row);
+    x = load_part<vectors>(place.in<const T>(in.x));
+    gates = load_part<vectors>(place.in<const T>(in.gate));
+    target = place.in<T>(params.problem.out);
   }
-  const auto weights = load_weights<vectors>(in.weight);
+  auto y = normalise<T, vectors>(params.plan, x, load_weights<vectors>(in.weight));
 #pragma unroll
-  for (int turn = 0; turn < rows_each; ++turn) {
-    auto y = normalise<T, vectors>(params.plan, xs[turn], weights);
-#pragma unroll
-    for (int v = 0; v < vectors; ++v) {
-      const Floats<vector_size> gate = gates[turn][v].floats();
-#pragma unroll
-      for (int i = 0; i < vector_size; ++i) {
-        y[v][i] = arith::apply_gate(y[v][i], gate[i], params.problem.activation);
-      }
-      if (targets[turn] != nullptr) store_floats(targets[turn] + v * vector_span, y[v]);
-    }
+  for (int v = 0; v < vectors; ++v) {
+    apply_gates(y[v], gates[v].floats(), params.problem.activation);
+    if (target != nullptr) store_floats(target + v * vector_span, y[v]);
   }
 }
 
@@ -71,7 +78,7 @@ __global__ void __launch_bounds__(block_threads)
 void gated_rms_norm(const GatedNormProblem& problem, const arith::NormPlan& plan,
                     const Context& context) {
   const GatedNormInputs& in = problem.in;
-  const GatedParams params{problem, plan, row_count(in.x)};
+  GatedParams params{problem, plan, row_count(in.x)};
   const Launcher launcher(in.x.device, context);
   const bool fast = has_fast_rows(in.x, problem.out, plan) && in.gate.dtype == in.x.dtype &&
                     moves_in_groups(in.gate, vector_size) &&
@@ -80,9 +87,10 @@ void gated_rms_norm(const GatedNormProblem& problem, const arith::NormPlan& plan
     return launcher.launch(gated_norm_kernel, blocks_of_warps(params.rows), block_threads, 0,
                            params);
   }
+  params.finder = RowFinder::of(in.x);
   with_fast_shape(in.x, [&]<class T>(T, auto vectors) {
-    launcher.launch(fast_gated_norm_kernel<T, vectors>, ceil_div(params.rows, block_rows),
-                    block_threads, 0, params);
+    launcher.launch(fast_gated_norm_kernel<T, vectors>, ceil_div(params.rows, rows_together),
+                    fast_threads, 0, params);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/norm/norm.hpp"
 #include "kernels/cuda/norm/rows.cuh"
+#include "kernels/cuda/rope/usual.cuh"
 
 namespace lastbit::cuda {
 namespace {
@@ -15,6 +16,7 @@ struct NormRopeParams {
   std::array<arith::NormPlan, 2> plans;
   std::array<Index, 2> rows;
   Index q_blocks;
+  std::array<RowFinder, 2> finders;  ///< for the fast form
 };
 
 __global__ void __launch_bounds__(block_threads)
@@ -56,12 +58,16 @@ __global__ void __launch_bounds__(block_threads)
   });
 }
 
+/// In the fast form, half a warp takes this many rows, whose loads are all in flight together.
+constexpr int rows_each = 2;
+
 /// The rotated elements lie in the first vector of the first few lanes, and each lane's partners
 /// are the vector of one other lane.
 template <class T, int vectors>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(fast_threads)
     fast_norm_rope_kernel(const __grid_constant__ NormRopeParams params) {
   using Vector = Packed<T, vector_size>;
+  using Two = TwoLanes<T>;
   const RopeProblem& rope = params.problem.rope;
   const int which = blockIdx.x < params.q_blocks ? 0 : 1;
   const auto block = static_cast<unsigned>(blockIdx.x - which * params.q_blocks);
@@ -69,6 +75,7 @@ __global__ void __launch_bounds__(block_threads)
   const int column = RowPlace::first_column();
   const auto pairs = static_cast<int>(rope.pairs);
   const bool rotates = column < 2 * pairs;
+  const std::uint32_t sign = column < pairs ? Two::signs : 0;
 
   std::array<RowPart<T, vectors>, rows_each> xs{};
   std::array<Vector, rows_each> cosines{};
@@ -76,9 +83,9 @@ __global__ void __launch_bounds__(block_threads)
   std::array<T*, rows_each> targets{};
 #pragma unroll
   for (int turn = 0; turn < rows_each; ++turn) {
-    const unsigned row = fast_row(block, turn);
+    const unsigned row = fast_row(block * rows_each + turn);
     if (row >= params.rows[which]) continue;
-    const RowPlace place = RowPlace::of(row, operand.in);
+    const RowPlace place = params.finders[which].place(row);
     xs[turn] = load_part<vectors>(place.in<const T>(operand.in));
     targets[turn] = place.in<T>(operand.out);
     if (!rotates) continue;
@@ -94,21 +101,13 @@ __global__ void __launch_bounds__(block_threads)
   for (int turn = 0; turn < rows_each; ++turn) {
     const auto y = normalise<T, vectors>(params.plans[which], xs[turn], weights);
     Vector front = Vector::of(y[0]);
-    Vector across;
 #pragma unroll
-    for (int i = 0; i < vector_size / 2; ++i) {
-      across.words[i] = __shfl_xor_sync(all_lanes, front.words[i], pairs / vector_size);
-    }
-    if (rotates) {
-      Floats<vector_size> own = front.floats();
-      const Floats<vector_size> partner = across.floats();
-      const Floats<vector_size> cos = cosines[turn].floats();
-      const Floats<vector_size> sin = sines[turn].floats();
-#pragma unroll
-      for (int i = 0; i < vector_size; ++i) {
-        own[i] = arith::rotate_normed<T>(own[i], partner[i], column < pairs, cos[i], sin[i]);
-      }
-      front = Vector::of(own);
+    for (int i = 0; i < vector_size / 2; ++i) {  // `arith::rotate_normed`, two elements at a time
+      std::uint32_t& own = front.words[i];
+      const std::uint32_t partner = __shfl_xor_sync(all_lanes, own, pairs / vector_size);
+      const std::uint32_t turned = Two::add_rn(Two::mul_rn(own, cosines[turn].words[i]),
+                                               Two::mul_rn(partner ^ sign, sines[turn].words[i]));
+      if (rotates) own = turned;
     }
     if (targets[turn] == nullptr) continue;
     front.put(targets[turn]);
@@ -138,14 +137,18 @@ void norm_rope(const NormRopeProblem& problem, const std::array<arith::NormPlan,
   const View& q = problem.rope.operands[0].in;
   const std::array rows{row_count(q), row_count(problem.rope.operands[1].in)};
   const Launcher launcher(q.device, context);
-  const auto launch = [&](auto kernel, Index rows_in_block) {
+  std::array<RowFinder, 2> finders;
+  const auto launch = [&](auto kernel, int threads, Index rows_in_block) {
     const Index q_blocks = ceil_div(rows[0], rows_in_block);
-    launcher.launch(kernel, q_blocks + ceil_div(rows[1], rows_in_block), block_threads, 0,
-                    NormRopeParams{problem, plans, rows, q_blocks});
+    launcher.launch(kernel, q_blocks + ceil_div(rows[1], rows_in_block), threads, 0,
+                    NormRopeParams{problem, plans, rows, q_blocks, finders});
   };
-  if (!takes_fast_form(problem, plans)) return launch(norm_rope_kernel, block_threads / warp_size);
-  with_fast_shape(
-      q, [&]<class T>(T, auto vectors) { launch(fast_norm_rope_kernel<T, vectors>, block_rows); });
+  if (!takes_fast_form(problem, plans))
+    return launch(norm_rope_kernel, block_threads, block_threads / warp_size);
+  finders = {RowFinder::of(q), RowFinder::of(problem.rope.operands[1].in)};
+  with_fast_shape(q, [&]<class T>(T, auto vectors) {
+    launch(fast_norm_rope_kernel<T, vectors>, fast_threads, Index{rows_each} * rows_together);
+  });
 }
 
 }  // namespace lastbit::cuda

@@ -13,6 +13,7 @@
 #include <climits>
 
 #include "kernels/arith/norm_step.hpp"
+#include "kernels/cuda/common/compact.cuh"
 #include "kernels/cuda/common/warp.cuh"
 
 namespace lastbit::cuda::norm {
@@ -64,18 +65,11 @@ void with_fast_shape(const View& x, const Visit& visit) {
   return with_vectors(arith::Float16{});
 }
 
-/// A row's indices along the three leading axes. Dividing in 32 bits is much cheaper.
+/// A row's indices along the three leading axes.
 struct RowPlace {
   unsigned outer;
   unsigned middle;
   unsigned inner;
-
-  __device__ static RowPlace of(unsigned row, const View& x) {
-    const auto inner_size = static_cast<unsigned>(x.shape[2]);
-    const auto middle_size = static_cast<unsigned>(x.shape[1]);
-    const unsigned rest = row / inner_size;
-    return {rest / middle_size, rest % middle_size, row % inner_size};
-  }
 
   /// Where this lane's first vector of the row lies.
   template <class T>
@@ -85,6 +79,21 @@ struct RowPlace {
 
   __device__ static int first_column() {
     return static_cast<int>(threadIdx.x % row_lanes) * vector_size;
+  }
+};
+
+/// Finds the rows of an array by their numbers, with no division.
+struct RowFinder {
+  Divisor middle{1};
+  Divisor inner{1};
+
+  static RowFinder of(const View& x) {
+    return {Divisor(std::max<Index>(x.shape[1], 1)), Divisor(std::max<Index>(x.shape[2], 1))};
+  }
+
+  [[nodiscard]] __device__ RowPlace place(unsigned row) const {
+    const unsigned rest = inner.quotient(row);
+    return {middle.quotient(rest), middle.remainder(rest), inner.remainder(row)};
   }
 };
 
@@ -142,13 +151,13 @@ __device__ __forceinline__ Tile<vectors, vector_size> normalise(
   return x;
 }
 
-/// In the fast form, half a warp takes this many rows, whose loads are all in flight together.
-inline constexpr int rows_each = 2;
-inline constexpr int block_rows = block_threads / row_lanes * rows_each;
+inline constexpr int fast_threads = 128;
+/// How many rows a block of the fast form works on at a time.
+inline constexpr int rows_together = fast_threads / row_lanes;
 
-/// Row number `turn` of this half warp, in the block that is number `block` of those for its rows.
-__device__ __forceinline__ unsigned fast_row(unsigned block, int turn) {
-  return block * block_rows + turn * (block_threads / row_lanes) + threadIdx.x / row_lanes;
+/// This half warp's row in group number `group` of `rows_together`.
+__device__ __forceinline__ unsigned fast_row(unsigned group) {
+  return group * rows_together + threadIdx.x / row_lanes;
 }
 
 }  // namespace lastbit::cuda::norm

@@ -137,3 +137,16 @@ def test_bad_input_is_named(make, change, error, message):
     case = make()
     with pytest.raises(error, match=message):
         (lb.gated_rms_norm if make is gated else lb.norm_rope)(**case | change(case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_kernel_has_eagers_bits_for_every_gate(dtype, activation):
+    """Each gate meets many values of x, so that a slip in its last FP32 bit can show."""
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device="cuda").view(dtype)
+    gate = every.view(-1, 128).expand(256, -1, -1)
+    generator = torch.Generator("cuda").manual_seed(0)
+    x = torch.randn(gate.shape, generator=generator, dtype=dtype, device="cuda")
+    case = {"x": x, "gate": gate, "weight": x[0, 0], "activation": activation}
+    lb.assert_bit_equal(lb.gated_rms_norm(**case), eager_gated_norm(**case))
