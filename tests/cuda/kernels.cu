@@ -213,22 +213,37 @@ TEST_CASE("speculative decoding in a server's pool") {
 }
 
 TEST_CASE("the decode step's kernel") {
+  PoolFormat pool;
+  Index heads = 0;  // 5 for each key head are too many to be split
+  SUBCASE("split, in FP32 of [K, V]") { heads = 6; }
+  SUBCASE("whole, in FP32 of [K, V]") { heads = 10; }
+  SUBCASE("split, in BF16 of [V, K], with padding") {
+    heads = 2;
+    pool = {StateLayout::vk, DType::bfloat16, 0};
+  }
+  SUBCASE("whole, in FP16 of [V, K]") {
+    heads = 10;
+    pool = {StateLayout::vk, DType::float16};
+  }
   constexpr DType dtype = DType::bfloat16;
-  constexpr Index channels = (2 * 2 + 6) * 128;
+  const Index channels = (2 * 2 + heads) * 128;
   const std::array arrays{Array::random(dtype, {2, channels}, {1}),
-                          Array::random(dtype, {2, 6}, {2}),
-                          Array::random(dtype, {2, 6}, {3}),
-                          Array::random(dtype, {2, 6, 128}, {4}),
+                          Array::random(dtype, {2, heads}, {2}),
+                          Array::random(dtype, {2, heads}, {3}),
+                          Array::random(dtype, {2, heads, 128}, {4}),
                           Array::random(dtype, {2, channels, 4}, {5}),
-                          Array::random(DType::float32, {2, 6, 128, 128}, {6}),
+                          Array::random(pool.dtype, {2, heads, 128, 128}, {6}),
                           Array::random(dtype, {channels, 4}, {7}),
-                          Array::random(dtype, {6}, {8}),
-                          Array::random(dtype, {6}, {9}),
+                          Array::random(dtype, {heads}, {8}),
+                          Array::random(dtype, {heads}, {9}),
                           Array::random(dtype, {128}, {10})};
-  const Array y(dtype, {2, 6, 128});
+  const Array y(dtype, {2, heads, 128});
   Gpu gpu;
-  const auto kernel = std::apply([&](const auto&... x) { return StepInputs{gpu(x)...}; }, arrays);
-  const auto twin = std::apply([](const auto&... x) { return StepInputs{x...}; }, arrays);
+  const Array slots = Array::indices({1, 0});
+  const auto kernel = std::apply(
+      [&](const auto&... x) { return StepInputs{gpu(x)..., {}, gpu(slots), pool}; }, arrays);
+  const auto twin =
+      std::apply([&](const auto&... x) { return StepInputs{x..., {}, slots, pool}; }, arrays);
   const View out = gpu(y);
   gdn_decode_step(kernel, out, {}, gpu.context());
   gdn_decode_step(twin, y);
@@ -331,6 +346,7 @@ TEST_CASE("the norms' kernels, and RoPE from positions") {
     rope_positions({.width = 16}, {inputs.q, inputs.k, {gpu(positions)}}, outputs, {},
                    gpu.context());
     rope_positions({.width = 16}, {c.q, c.k, {positions}}, c.outputs());
+    Gpu::check_equals(outputs.q, c.q_out);
     Gpu::check_equals(outputs.k, c.k_out);
   }
 }

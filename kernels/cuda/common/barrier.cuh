@@ -1,4 +1,4 @@
-// Barriers for some of a block's warps, and for several blocks.
+// Barriers for some of a block's warps.
 #pragma once
 
 namespace lastbit::cuda {
@@ -24,16 +24,5 @@ struct NamedBarrier {
     asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(threads) : "memory");
   }
 };
-
-/// A `__syncthreads` that also waits for the other blocks of this one's cluster. It has no fence
-/// between the blocks, which would wait for every load in flight. So it tells a block only that the
-/// others have the values which they have used. Before Hopper a cluster is one block.
-__device__ __forceinline__ void sync_cluster() {
-  __syncthreads();
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
-#endif
-}
 
 }  // namespace lastbit::cuda

@@ -1,205 +1,186 @@
-// A GDN layer's decode step as one kernel. The norm needs a whole head, so a block takes one value
-// head of one row. While the state is on its way, each of its four warpgroups prepares one operand,
-// with a thread to an entry:
+// A GDN layer's decode step as one kernel. A block takes one value head of one row:
 //
-//     threads   0-127   convolve q
-//     threads 128-255   convolve k
-//     threads 256-383   make the decays
-//     threads 384-511   convolve v and make beta; later they finish the sums and take the norm
+//     1. Its lower 128 threads convolve q, and make the decays and the norm's gate. Its upper 128
+//        convolve k and v, and make beta.
+//     2. It runs the rule on the state's two tiles of 64 columns, one after the other.
+//     3. Its lower threads take the gated norm.
 //
-// The value heads of a key head all read the same q and k from the convolution's state. They form a
+// The state is loaded only after step 1. A warp has few scoreboards, so ptxas gives all these loads
+// the same one, and a thread that waited for x would wait for the state too.
+//
+// A multiprocessor takes over a microsecond to read a head and as long to write it. So in a batch
+// too small to fill the GPU, a head is *split*: two blocks take a tile each, and the second sends
+// its outputs to the first for the norm.
+//
+// The blocks of a key head all read the same q and k from the convolution's state. They form a
 // cluster, whose first block updates that state once all have read it.
 #include "kernels/cuda/step/step.hpp"
 
-#include "kernels/arith/conv_step.hpp"
-#include "kernels/arith/gates_step.hpp"
-#include "kernels/cuda/common/barrier.cuh"
+#include "kernels/cuda/common/cluster.cuh"
 #include "kernels/cuda/common/device.hpp"
 #include "kernels/cuda/gdn/decode/state_tile.cuh"
+#include "kernels/cuda/step/operands.cuh"
 
 namespace lastbit::cuda {
 namespace {
 
 using arith::mul_rn;
+using namespace step;
 
-constexpr int head_size = 128;
-constexpr int taps = 4;
-constexpr int block_threads = threads_per_column * head_size;
+constexpr int tile_cols = head_size / 2;
+constexpr int block_threads = threads_per_column * tile_cols;
 constexpr int largest_cluster = 8;
+static_assert(block_threads == 2 * head_size && tile_cols <= max_tile_cols);
 
-enum Role : std::uint8_t { makes_q, makes_k, makes_decay, makes_v };
-static_assert(block_threads == (makes_v + 1) * head_size && head_size <= max_tile_cols);
-
-struct StepParams {
-  CompactView x;
-  CompactView conv_state;
-  CompactView conv_weight;
-  CompactView conv_bias;
-  CompactView a_log;
-  CompactView dt_bias;  ///< [Hv, K], with the stride 0 along K for a gate with one channel
-  CompactView z;
-  CompactView norm_weight;
-  unsigned key_heads;
-  unsigned kept;  ///< how many inputs the convolution's state holds
-  bool bias_last;
-  bool bounded;
-  float lower_bound;
-  float beta_scale;
-  Softplus softplus;
-  Activation activation;
-  arith::NormPlan norm;
-  RecurrentParams rule;
+/// What waits here takes no registers from the rule.
+struct HeadShared {
+  StepShared<head_size> rule;
+  Floats<head_size> v;
+  Floats<head_size> out;   ///< the rule's
+  Floats<head_size> gate;  ///< the norm's, after its activation
+  Floats<head_size> norm_weight;
+  float beta;
+  Mailbox from_second_block;
 };
 
-__device__ __forceinline__ float widen(const CompactView& view, std::uint32_t bits) {
-  return widen_bits(view.dtype, bits);
+__device__ bool is_split(const StepParams& params) { return params.rule.blocks_per_head.value > 1; }
+
+/// For the lower threads.
+__device__ __forceinline__ void share_gates(const StepParams& params, const BlockWork& work,
+                                            HeadShared& shared) {
+  const unsigned i = threadIdx.x;
+  const Decay decay(params, work, i);
+  const Element z(params.z, work.n, work.head, i);
+  const Element weight(params.norm_weight, i);
+  shared.rule.decay[i] = decay.value();
+  shared.gate[i] = arith::apply_gate(1, z.value(), params.activation);
+  shared.norm_weight[i] = weight.value();
 }
 
-/// One channel of the convolution. The constructor only starts its loads.
-class Channel {
- public:
-  Channel() = default;
-
-  __device__ __forceinline__ Channel(const StepParams& params, const BlockWork& work, unsigned c) {
-    const CompactView& state = params.conv_state;
-    const CompactView& weight = params.conv_weight;
-    newest_ = state.at(work.slot, c, params.kept - 1);
-#pragma unroll
-    for (int j = 0; j < taps; ++j) {
-      inputs_[j] = j + 1 < taps ? state.load_bits(newest_ - (taps - 2 - j) * state.strides[2])
-                                : params.x.load_bits(params.x.at(work.n, c));
-      weights_[j] = weight.load_bits(weight.at(c, j));
-    }
-    if (params.conv_bias.data != nullptr)
-      bias_ = params.conv_bias.load_bits(params.conv_bias.at(c));
-  }
-
-  /// As `arith::convolve` gives it, in x's dtype.
-  [[nodiscard]] __device__ __forceinline__ float output(const StepParams& params) const {
-    const float bias = widen(params.conv_weight, bias_);
-    float sum = params.bias_last ? 0.0F : bias;
-#pragma unroll
-    for (int j = 0; j < taps; ++j) {
-      sum = arith::fma_rn(widen(params.conv_weight, weights_[j]), input(params, j), sum);
-    }
-    const float y = arith::with_float_type(params.conv_weight.dtype, [&]<class T>(T) {
-      return arith::activate<T>(sum, true, params.bias_last, bias);
-    });
-    return arith::round_to(params.x.dtype, y);
-  }
-
-  __device__ __forceinline__ void store_state(const StepParams& params) const {
-    const CompactView& state = params.conv_state;
-#pragma unroll
-    for (int age = 0; age < taps; ++age) {
-      if (age < params.kept) {
-        state.store(newest_ - age * state.strides[2], input(params, taps - 1 - age));
-      }
-    }
-  }
-
- private:
-  /// Input j of the window, oldest first, in the weight's dtype.
-  [[nodiscard]] __device__ float input(const StepParams& params, int j) const {
-    return arith::round_to(params.conv_weight.dtype,
-                           widen(j + 1 < taps ? params.conv_state : params.x, inputs_[j]));
-  }
-
-  char* newest_ = nullptr;  ///< the state's last input
-  std::array<std::uint32_t, taps> inputs_{};
-  std::array<std::uint32_t, taps> weights_{};
-  std::uint32_t bias_ = 0;
-};
-
-/// exp(g) for row i of the state.
-__device__ __forceinline__ float decay_of(const StepParams& params, const BlockWork& work,
-                                          unsigned i) {
-  const CompactView& view = params.rule.along_k[2];
-  const std::uint32_t a_bits = view.load_bits(view.at(work.n, 0, work.head, i));
-  const std::uint32_t a_log_bits = params.a_log.load_bits(params.a_log.at(work.head));
-  const std::uint32_t bias_bits = params.dt_bias.load_bits(params.dt_bias.at(work.head, i));
-  const float a = widen(view, a_bits);
-  const float a_log = widen(params.a_log, a_log_bits);
-  const float bias = widen(params.dt_bias, bias_bits);
-  return arith::cuda_exp(params.bounded
-                             ? arith::bounded_decay_gate(a, a_log, bias, params.lower_bound)
-                             : arith::decay_gate(a, a_log, bias, params.softplus));
+/// For the upper threads, of which one has each of the block's columns.
+__device__ __forceinline__ void share_values(const StepParams& params, const BlockWork& work,
+                                             HeadShared& shared) {
+  const unsigned i = threadIdx.x - head_size;
+  if (is_split(params) && i >= tile_cols) return;
+  const unsigned col = work.first_col + i;
+  const CompactView& view = params.rule.beta;
+  const Channel v(params, work, (2 * params.key_heads + work.head) * head_size + col);
+  const Element b(view, work.n, 0, work.head);
+  shared.v[col] = v.value();
+  v.store_state();
+  if (i == 0) shared.beta = arith::beta_gate(b.value(), view.dtype, params.beta_scale);
 }
 
-/// All up to the norm. Returns the rule's output in the threads that make v.
+/// Applies l2norm and then a factor to q or k, with one warp.
+__device__ __forceinline__ void normalise_row(const RecurrentParams& rule, Floats<head_size>& row,
+                                              float factor) {
+  float* entries = &row[4 * lane_index()];
+  std::array<Floats<4>, 1> rows{load_floats<4>(entries)};
+  normalise<head_size, true>(rule, 1, rule.channel_gates, nullptr, rows);
+#pragma unroll
+  for (float& x : rows[0]) x = mul_rn(x, factor);
+  store_floats(entries, rows[0]);
+}
+
+/// Sends for a 16-bit state, a cache line to a thread, into the L2 cache. Without this the blocks
+/// have too few bytes in flight. An FP32 state gains nothing by it.
 template <VectorAxis axis>
-__device__ __forceinline__ float run_rule(const StepParams& params, const BlockWork& work,
-                                          StepShared<head_size>& shared, int warp) {
+__device__ __forceinline__ void prefetch_state(const CompactView& pool, const BlockWork& work) {
+  if (pool.dtype == DType::float32) return;
+  const Index step = pool.strides[axis == VectorAxis::v ? 2 : 3];
+  const char* line = pool.at(work.slot, work.head) + threadIdx.x / 2 * step + threadIdx.x % 2 * 128;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+/// Steps 1 and 2. They leave the rule's output in the shared memory of the head's first block.
+template <VectorAxis axis>
+__device__ __forceinline__ void run_rule(const StepParams& params, const BlockWork& work,
+                                         HeadShared& shared, int warp) {
+  using State = StateTile<head_size, axis, true>;
   const RecurrentParams& rule = params.rule;
-  const int role = warp / (head_size / warp_size);
+  const bool lower = warp < head_size / warp_size;
+  const bool first_block = work.first_col == 0;
+  const bool receives = is_split(params) && first_block;
   const unsigned i = threadIdx.x % head_size;
-  const unsigned key_head = rule.heads_per_key.quotient(work.head);
   const unsigned head_in_x =
-      role == makes_v ? 2 * params.key_heads + work.head : role * params.key_heads + key_head;
+      (lower ? 0 : params.key_heads) + rule.heads_per_key.quotient(work.head);
 
-  Channel channel;
-  if (role != makes_decay) channel = Channel(params, work, head_in_x * head_size + i);
-  const std::uint32_t b = rule.beta.load_bits(rule.beta.at(work.n, 0, work.head));
-  StateTile<head_size, axis, true> state(rule, shared, 0);
-  state.load(work.slot, work.head);
-
-  const float value = role == makes_decay ? decay_of(params, work, i) : channel.output(params);
-  if (role == makes_q) shared.q[i] = value;
-  if (role == makes_k) shared.k[i] = value;
-  if (role == makes_decay) shared.decay[i] = value;
-  sync_cluster();
-  const bool first_of_key_head = rule.heads_per_key.remainder(work.head) == 0;
-  if (role == makes_v || (role != makes_decay && first_of_key_head)) channel.store_state(params);
-
-  float beta = 0;
-  if (role == makes_v) {
-    beta = arith::beta_gate(widen(rule.beta, b), rule.beta.dtype, params.beta_scale);
-  } else if (warp < 2) {
-    float* entries = &(warp == 0 ? shared.q : shared.k)[4 * lane_index()];
-    std::array<Floats<4>, 1> rows{load_floats<4>(entries)};
-    normalise<head_size, true>(rule, 1, rule.channel_gates, nullptr, rows);
-#pragma unroll
-    for (float& x : rows[0]) x = mul_rn(x, warp == 0 ? rule.scale : 1.0F);
-    store_floats(entries, rows[0]);
+  const Channel q_or_k(params, work, head_in_x * head_size + i);
+  prefetch_state<axis>(rule.initial_state, work);
+  if (receives && threadIdx.x == 0) shared.from_second_block.init();
+  if (lower) {
+    share_gates(params, work, shared);
+  } else {
+    share_values(params, work, shared);
   }
-  state.update(value, beta);
-  state.store(work.slot, work.head);
-  return state.output();
+  (lower ? shared.rule.q : shared.rule.k)[i] = q_or_k.value();
+  State state(rule, shared.rule, work.first_col);
+  state.load(work.slot, work.head);
+  __syncthreads();
+  arrive_at_cluster();
+  if (warp < 2) {
+    normalise_row(rule, warp == 0 ? shared.rule.q : shared.rule.k, warp == 0 ? rule.scale : 1);
+  }
+  wait_for_cluster();
+  if (receives && threadIdx.x == 0) shared.from_second_block.expect(tile_cols);
+  if (first_block && rule.heads_per_key.remainder(work.head) == 0) q_or_k.store_state();
+
+  const auto run_tile = [&](unsigned first_col) {
+    const unsigned col = first_col + threadIdx.x % tile_cols;
+    state.update(shared.v[col], shared.beta);
+    state.store(work.slot, work.head);
+    const float out = state.output();
+    if (State::finished_col() < 0) return;
+    if (!first_block) return shared.from_second_block.send_back(&shared.out[col], out);
+    shared.out[col] = out;
+  };
+  run_tile(work.first_col);
+  if (!is_split(params)) {
+    state.move_to(tile_cols);
+    state.load(work.slot, work.head);
+    run_tile(tile_cols);
+  }
+  if (receives && lower) shared.from_second_block.wait();
 }
 
+/// Step 3.
+__device__ __forceinline__ void store_norm(const StepParams& params, const BlockWork& work,
+                                           const HeadShared& shared) {
+  const CompactView& out = params.rule.out;
+  const unsigned i = threadIdx.x;
+  arith::with_float_type(out.dtype, [&]<class T>(T) {
+    using arith::round_to;
+    Floats<4> squares = load_floats<4>(&shared.out[4 * lane_index()]);
+#pragma unroll
+    for (float& x : squares) x = mul_rn(round_to<T>(x), round_to<T>(x));
+    const float factor = params.norm.factor(warp_sum_of_128(squares));
+    const float y =
+        params.norm.weighted<T>(round_to<T>(shared.out[i]), factor, shared.norm_weight[i]);
+    *reinterpret_cast<T*>(out.at(work.n, 0, work.head, i)) =
+        arith::narrow<T>(mul_rn(y, shared.gate[i]));
+  });
+}
+
+/// Along K a thread needs more registers, since its entries have four times as many rows.
 template <VectorAxis axis>
-__global__ void __launch_bounds__(block_threads, 2)
+__global__ void __launch_bounds__(block_threads, axis == VectorAxis::v ? 4 : 3)
     step_kernel(const __grid_constant__ StepParams params) {
-  __shared__ StepShared<head_size> shared;
+  __builtin_assume(blockDim.x == block_threads);
+  __shared__ HeadShared shared;
   const RecurrentParams& rule = params.rule;
   const int warp = uniform_warp_index();
-  const bool takes_norm = warp >= makes_v * head_size / warp_size;
-  const unsigned i = threadIdx.x % head_size;
+  const bool lower = warp < head_size / warp_size;
   BlockWork work;
-  work.locate(rule, head_size);
-  std::uint32_t z = 0;
-  std::uint32_t weight = 0;
-  if (takes_norm) {
-    z = params.z.load_bits(params.z.at(work.n, work.head, i));
-    weight = params.norm_weight.load_bits(params.norm_weight.at(i));
+  work.locate(rule, tile_cols);
+  if (rule.plain || is_in_pool(rule.problem, work.slot)) {
+    run_rule<axis>(params, work, shared, warp);
+  } else if (lower) {
+    share_gates(params, work, shared);
+    shared.out[threadIdx.x] = missing_output(work.slot);
   }
-
-  float out = missing_output(work.slot);
-  if (rule.plain || is_in_pool(rule.problem, work.slot))
-    out = run_rule<axis>(params, work, shared, warp);
-  if (!takes_norm) return;
-
-  // `delta` is free by now, and takes the squares.
-  out = arith::round_to(rule.out.dtype, out);
-  shared.delta[i] = mul_rn(out, out);
-  NamedBarrier<head_size>{1}.sync();
-  const float factor =
-      params.norm.factor(warp_sum_of_128(load_floats<4>(&shared.delta[4 * lane_index()])));
-  const float weighted = arith::with_float_type(rule.out.dtype, [&]<class T>(T) {
-    return params.norm.weighted<T>(out, factor, widen(params.norm_weight, weight));
-  });
-  rule.out.store(rule.out.at(work.n, 0, work.head, i),
-                 arith::apply_gate(weighted, widen(params.z, z), params.activation));
+  if (work.first_col != 0) return;
+  __syncthreads();
+  if (lower) store_norm(params, work, shared);
 }
 
 CompactView by_head_and_channel(const View& dt_bias, const GdnProblem& rule) {
@@ -213,10 +194,11 @@ CompactView by_head_and_channel(const View& dt_bias, const GdnProblem& rule) {
 bool try_decode_step(const StepProblem& problem, const Context& context) {
   const StepInputs& in = problem.in;
   const GdnSizes& sizes = problem.rule.sizes;
-  const Index cluster = sizes.value_heads / sizes.key_heads;
-  if (sizes.key_size != head_size || sizes.value_size != head_size || cluster > largest_cluster ||
+  const Index group = sizes.value_heads / sizes.key_heads;
+  const bool one_dtype = in.conv_weight.dtype == in.x.dtype && in.conv_state.dtype == in.x.dtype;
+  if (sizes.key_size != head_size || sizes.value_size != head_size || group > largest_cluster ||
       in.conv_weight.shape[1] != taps || in.conv_state.shape[2] > taps ||
-      in.conv_state.shape[2] < taps - 1 || !is_hopper(in.x.device)) {
+      in.conv_state.shape[2] < taps - 1 || !one_dtype || !is_hopper(in.x.device)) {
     return false;
   }
   StepParams params{.x = CompactView::of(in.x),
@@ -239,10 +221,14 @@ bool try_decode_step(const StepProblem& problem, const Context& context) {
                     .rule = recurrent_params(problem.rule, problem.plan)};
   const VectorAxis axis = choose_vector_axis(params.rule);
   if (!params.rule.initial_grouped) return false;
+  const Index heads = sizes.sequences * sizes.value_heads;
+  const bool split = 2 * group <= largest_cluster && 2 * heads <= multiprocessor_count(in.x.device);
+  const int blocks_per_head = split ? 2 : 1;
+  params.rule.blocks_per_head = Divisor(blocks_per_head);
   Launcher(in.x.device, context)
       .launch(axis == VectorAxis::v ? step_kernel<VectorAxis::v> : step_kernel<VectorAxis::k>,
-              sizes.sequences * sizes.value_heads, block_threads, 0, params,
-              static_cast<int>(cluster));
+              heads * blocks_per_head, block_threads, 0, params,
+              static_cast<int>(group) * blocks_per_head);
   return true;
 }
 

@@ -86,6 +86,9 @@ def separately(case):
         {"group": 1, "channel_gates": True, **KIMI},
         {"channel_gates": True, "state_indices": [4, 0, 1], **VLLM},
         {"channel_gates": True, "lower_bound": -5.0},
+        # A head is split between two blocks only if its key head has at most 4.
+        {"group": 5, "kept": 3, "state_indices": [4, 0, 1], **VLLM},
+        {"group": 5, "channel_gates": True, "bias": True, "state_indices": [2, 3, -1]},
         # These take the separate ops on a GPU too.
         {"size": 64, "channel_gates": True, "state_indices": [4, 0, 1], **VLLM},
         {"conv_dtype": torch.float32},

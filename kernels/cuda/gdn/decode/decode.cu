@@ -115,6 +115,30 @@ __global__ void __launch_bounds__(threads_per_column* wide_cols, blocks_together
   if constexpr (!speculative) state.store(work.slot, work.head);
 }
 
+/// The usual decode step: one token for each sequence, and a `full` tile with K = 128. It is so
+/// short that the loop above shows in its time. The state leaves before the output is summed.
+template <VectorAxis axis>
+__global__ void __launch_bounds__(threads_per_column* wide_cols, blocks_together(128, true))
+    one_token_kernel(const __grid_constant__ RecurrentParams params) {
+  using State = StateTile<128, axis, true>;
+  __shared__ StepShared<128> shared;
+  BlockWork work;
+  work.locate(params, State::cols());
+  if (work.skip(params, State::cols())) return;
+  const int col = static_cast<int>(work.first_col) + State::finished_col();
+  const bool has_col = State::finished_col() >= 0;
+
+  TokenLoader<128, true> token(params, work, has_col ? col : -1);
+  State state(params, shared, work.first_col);
+  token.fetch(0);
+  state.load(work.slot, work.head);
+  token.share(shared);
+  state.update(token.v(), token.beta());
+  state.store(work.slot, work.head);
+  const float out = state.output();
+  if (has_col) params.out.store(params.out.at(work.n, 0, work.head, col), out);
+}
+
 template <int capacity, bool full = false>
 auto* decode_kernel_for(VectorAxis axis, bool speculative) {
   using enum VectorAxis;
@@ -141,6 +165,11 @@ void launch_decode(const Launcher& launcher, RecurrentParams params) {
   auto* kernel = decode_kernel_for<max_head_size>(axis, params.stores_each_token);
   if (sizes.key_size <= 128) kernel = decode_kernel_for<128>(axis, params.stores_each_token);
   if (full) kernel = decode_kernel_for<128, true>(axis, params.stores_each_token);
+  if (full && sizes.tokens == 1 && !params.problem.in.cu_seqlens.given() &&
+      !params.stores_each_token) {
+    kernel =
+        axis == VectorAxis::v ? one_token_kernel<VectorAxis::v> : one_token_kernel<VectorAxis::k>;
+  }
   launcher.launch(kernel, states * params.blocks_per_head.value, threads_per_column * cols, 0,
                   params);
 }

@@ -7,7 +7,7 @@
 namespace lastbit::cuda {
 
 inline constexpr int threads_per_column = 4;
-inline constexpr int max_tile_cols = 128;
+inline constexpr int max_tile_cols = 64;
 
 /// The axis of the state that is contiguous in memory.
 enum class VectorAxis : std::uint8_t { v, k };
@@ -77,6 +77,9 @@ class StateTile {
     return static_cast<int>(threadIdx.x) - (static_cast<int>(blockDim.x) - cols());
   }
 
+  /// Makes this another tile of the same state, which has yet to be loaded.
+  __device__ void move_to(unsigned first_col) { first_col_ = first_col; }
+
   /// Loads the initial state, or zeros if there is none.
   __device__ __forceinline__ void load(Index slot, unsigned head) {
     const CompactView& view = params_.initial_state;
@@ -89,7 +92,7 @@ class StateTile {
 #pragma unroll
         for (int i = 0; i < vectors; ++i) {
           if (!exists(i, 0)) continue;
-          raw[i] = Packed<T, 4>::at(reinterpret_cast<const T*>(first + offset(view, i, 0)));
+          raw[i] = Packed<T, 4>::at(reinterpret_cast<const T*>(first + i * vector_step<T>(view)));
         }
 #pragma unroll
         for (int i = 0; i < vectors; ++i) state_[i] = raw[i].floats();
@@ -113,7 +116,7 @@ class StateTile {
 #pragma unroll
         for (int i = 0; i < vectors; ++i) {
           if (!exists(i, 0)) continue;
-          store_floats(reinterpret_cast<T*>(first + offset(view, i, 0)), state_[i]);
+          store_floats(reinterpret_cast<T*>(first + i * vector_step<T>(view)), state_[i]);
         }
       });
       return;
@@ -172,6 +175,12 @@ class StateTile {
            first_col_ + col_ + (along_v ? j : 0) < params_.value_size;
   }
 
+  /// The bytes from one of the thread's vectors to the next, if they move whole.
+  template <class T>
+  __device__ static Index vector_step(const CompactView& view) {
+    return accumulators * (along_v ? view.strides[2] : Index{sizeof(T)});
+  }
+
   /// The bytes from the thread's first entry to entry j of vector i.
   __device__ static Index offset(const CompactView& view, int i, int j) {
     return i * accumulators * view.strides[2] + j * view.strides[along_v ? 3 : 2];
@@ -188,7 +197,7 @@ class StateTile {
   /// For each entry of vector i, what `values` has for its row.
   [[nodiscard]] __device__ Floats<4> of_rows(const Floats<capacity>& values, int i) const {
     const float* first = &values[row_ + i * accumulators];
-    return along_v ? repeated(*first) : load_floats<4>(first);
+    return along_v ? repeated(*first) : load_in_order<4>(first);
   }
 
   /// Shares the thread's four accumulators of S^T weights with the block.
