@@ -122,7 +122,8 @@ def write(path: PathLike, case: Case) -> Path:
         "options": json.dumps(options),
         "notes": json.dumps(case.notes),
     }
-    write_tensors(Path(path), tensors, metadata)
+    # safetensors 0.4 cannot read back a file without a tensor. `load` passes over this one.
+    write_tensors(Path(path), tensors or {"no arrays": np.zeros(1, np.uint8)}, metadata)
     return Path(path)
 
 

@@ -115,8 +115,8 @@ def read_rope_config(
         if given is not None:
             raise ValueError(f"{name}: got {given!r:.80}, wanted None: give it to rope_config")
     if getattr(positions, "ndim", 0) <= 2:
-        config = config._replace(mrope="none", mrope_section=(0, 0, 0))
-    return config._replace(layout=layout or config.layout)
+        config = _amended(config, mrope="none", mrope_section=(0, 0, 0))
+    return _amended(config, layout=layout or config.layout)
 
 
 @in_default_environment
@@ -165,6 +165,11 @@ def _read(
     for doubt in doubts:
         warn(doubt)
     return found
+
+
+def _amended(config: RopeConfig, **changes: Foreign) -> RopeConfig:
+    """`_replace`, which torch 2.6 cannot compile."""
+    return RopeConfig(*[changes.get(name, getattr(config, name)) for name in RopeConfig._fields])
 
 
 def _length(seq_len: int | None, positions: Array | None) -> int:
