@@ -1,6 +1,7 @@
 #include "kernels/cuda/common/runtime.cuh"
 
 #include <cudaTypedefs.h>
+#include <array>
 
 #include <algorithm>
 #include <limits>
@@ -96,7 +97,8 @@ void* Launcher::scratch(std::size_t bytes) {
 }
 
 void Launcher::launch_untyped(const void* kernel, Index blocks, int threads,
-                              std::size_t shared_bytes, const void* params, int cluster) const {
+                              std::size_t shared_bytes, const void* params,
+                              LaunchOptions options) const {
   if (blocks == 0) return;
   if (blocks > std::numeric_limits<int>::max()) {
     throw ValueError("got work for " + std::to_string(blocks) +
@@ -106,14 +108,22 @@ void Launcher::launch_untyped(const void* kernel, Index blocks, int threads,
     allow_shared_memory(kernel, device_, static_cast<int>(shared_bytes));
   }
   void* argument = const_cast<void*>(params);
-  cudaLaunchAttribute clusters{.id = cudaLaunchAttributeClusterDimension};
-  clusters.val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (options.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(options.cluster), 1, 1};
+  }
+  if (options.overlaps) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(blocks)),
                                   .blockDim = dim3(threads),
                                   .dynamicSmemBytes = shared_bytes,
                                   .stream = static_cast<cudaStream_t>(context_.stream),
-                                  .attrs = &clusters,
-                                  .numAttrs = cluster > 1 ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
 }
 

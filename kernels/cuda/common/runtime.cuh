@@ -23,6 +23,13 @@ int multiprocessor_count(int device);
 /// How many blocks a multiprocessor has the shared memory for.
 int blocks_that_fit(int device, std::size_t shared_bytes);
 
+/// Any but the defaults need Hopper.
+struct LaunchOptions {
+  int cluster = 1;  ///< blocks
+  /// Whether it may start as soon as the kernel before it allows (programmatic dependent launch).
+  bool overlaps = false;
+};
+
 /// Makes a device current for its lifetime, and queues kernels on the context's stream.
 class Launcher {
  public:
@@ -34,18 +41,17 @@ class Launcher {
   /// Memory for this call's kernels. Call it once at most.
   void* scratch(std::size_t bytes);
 
-  /// Launches a one-dimensional grid; an empty one is no error. Clusters of more than one block
-  /// need Hopper.
+  /// Launches a one-dimensional grid; an empty one is no error.
   template <class Params>
   void launch(void (*kernel)(Params), Index blocks, int threads, std::size_t shared_bytes,
-              const Params& params, int cluster = 1) const {
+              const Params& params, LaunchOptions options = {}) const {
     launch_untyped(reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes, &params,
-                   cluster);
+                   options);
   }
 
  private:
   void launch_untyped(const void* kernel, Index blocks, int threads, std::size_t shared_bytes,
-                      const void* params, int cluster) const;
+                      const void* params, LaunchOptions options) const;
 
   const Context& context_;
   int device_;

@@ -228,7 +228,7 @@ bool try_decode_step(const StepProblem& problem, const Context& context) {
   Launcher(in.x.device, context)
       .launch(axis == VectorAxis::v ? step_kernel<VectorAxis::v> : step_kernel<VectorAxis::k>,
               heads * blocks_per_head, block_threads, 0, params,
-              static_cast<int>(group) * blocks_per_head);
+              {.cluster = static_cast<int>(group) * blocks_per_head});
   return true;
 }
 

@@ -104,7 +104,7 @@ def test_a_gradient_is_refused():
 @pytest.mark.parametrize(
     ("tokens", "heads", "size", "dtype"),
     [
-        (8300, 18, 128, "bfloat16"),  # two kernels, in two segments
+        (8300, 36, 128, "bfloat16"),  # two kernels, in segments that reuse their scratch memory
         (300, 96, 128, "bfloat16"),  # the fused kernel, here and below
         (330, 96, 128, "float16"),
         (330, 96, 64, "bfloat16"),

@@ -4,8 +4,8 @@
 namespace lastbit::cuda::fla {
 namespace {
 
-/// What the records may take, unless a single chunk of all heads needs more.
-constexpr Index record_budget = Index{160} << 20;
+/// What a segment's records may take, unless a single chunk of all heads needs more.
+constexpr Index record_budget = Index{110} << 20;
 
 /// The fused kernel takes as long as the longest sequence, at 5.6 us for a chunk on an H100, until
 /// the GPU is full. The two kernels take about as long with this many heads over all sequences.
@@ -33,7 +33,9 @@ void chunked_gdn(const GdnProblem& problem, const arith::fla::Plan& plan, const 
 
   Launcher launcher(in.q.device, context);
   const std::size_t offset_bytes = packing_bytes(problem);
-  const Index record_bytes = cut.records * chunk_bytes;
+  const Index segment_bytes = cut.records * chunk_bytes;
+  const bool has_segments = cut.chunks_each < cut.chunks || cut.sequences_each < sizes.sequences;
+  const Index record_bytes = (has_segments ? 2 : 1) * segment_bytes;  // two segments take turns
   const std::size_t bytes = offset_bytes + record_bytes + carry.size() * sizeof(float);
   auto* scratch = static_cast<char*>(bytes > 0 ? launcher.scratch(bytes) : nullptr);
   carry.data = scratch + offset_bytes + record_bytes;
@@ -41,7 +43,6 @@ void chunked_gdn(const GdnProblem& problem, const arith::fla::Plan& plan, const 
                        .plan = plan,
                        .heads = Divisor(sizes.value_heads),
                        .heads_per_key = Divisor(sizes.value_heads / sizes.key_heads),
-                       .records = scratch + offset_bytes,
                        .carry = carry,
                        .q_grouped = moves_in_groups(in.q, 8),
                        .k_grouped = moves_in_groups(in.k, 8),
@@ -54,9 +55,11 @@ void chunked_gdn(const GdnProblem& problem, const arith::fla::Plan& plan, const 
     params.segment = {.sequences = sizes.sequences, .chunks = ceil_div(sizes.tokens, chunk)};
     return launch_fused(launcher, params);
   }
+  Index number = 0;
   cut.for_each_segment(sizes.sequences, chunk_starts, [&](const Segment& segment) {
     params.segment = segment;
-    launch_prepare(launcher, params);
+    params.records = scratch + offset_bytes + number % 2 * segment_bytes;
+    launch_prepare(launcher, params, number++ > 0);
     launch_scan(launcher, params);
   });
 }

@@ -3,7 +3,11 @@
 // is then taken through the records in order (state_columns.cuh).
 //
 // With many heads, one kernel does both (fused.cu). With few, that would leave most of the GPU
-// idle, so prepare.cu builds all records at once, and passes them to scan.cu through memory.
+// idle, so prepare.cu builds all records at once, and passes them to scan.cu through memory. A
+// long call has several segments, and each is prepared while the one before it is scanned:
+//
+//     prepare 0 | prepare 1 | prepare 2 |
+//               | scan 0    | scan 1    | scan 2
 #pragma once
 
 #include "kernels/cuda/common/compact.cuh"
@@ -45,9 +49,9 @@ struct ChunkedParams {
   Divisor heads;
   Divisor heads_per_key;
   Segment segment;
-  void* records;   ///< [segment's chunks][Hv]
-  View carry;      ///< [slots, Hv, K, V]: states between segments
-  bool q_grouped;  ///< whether a view's rows move in pieces of 16 bytes
+  void* records{};  ///< [segment's chunks][Hv]
+  View carry;       ///< [slots, Hv, K, V]: states between segments
+  bool q_grouped;   ///< whether a view's rows move in pieces of 16 bytes
   bool k_grouped;
   bool v_grouped;
   bool out_grouped;
@@ -65,7 +69,8 @@ void with_shape(const GdnProblem& problem, const Visit& visit) {
 }
 
 void launch_fused(const Launcher& launcher, const ChunkedParams& params);
-void launch_prepare(const Launcher& launcher, const ChunkedParams& params);
+/// With `beside_scan`, it runs beside the scan that was launched just before, and ends after it.
+void launch_prepare(const Launcher& launcher, const ChunkedParams& params, bool beside_scan);
 void launch_scan(const Launcher& launcher, const ChunkedParams& params);
 
 }  // namespace lastbit::cuda::fla

@@ -8,6 +8,8 @@ namespace {
 template <class T, int tiles>
 __global__ void __launch_bounds__(warpgroup_size, stages)
     prepare_kernel(const __grid_constant__ ChunkedParams params) {
+  // One block more keeps this kernel from ending before the scan beside it.
+  if (blockIdx.x == gridDim.x - 1) return cudaGridDependencySynchronize();
   const Index record = params.heads.quotient(blockIdx.x);
   const Index n = params.segment.sequence_of(record);
   if (n < 0) return;
@@ -28,11 +30,11 @@ __global__ void __launch_bounds__(warpgroup_size, stages)
 
 }  // namespace
 
-void launch_prepare(const Launcher& launcher, const ChunkedParams& params) {
+void launch_prepare(const Launcher& launcher, const ChunkedParams& params, bool beside_scan) {
   const Index records = params.segment.records() * params.problem.sizes.value_heads;
   with_shape(params.problem, [&]<class T>(T, auto tiles) {
-    launcher.launch(prepare_kernel<T, tiles>, records, warpgroup_size, sizeof(Record<tiles>),
-                    params);
+    launcher.launch(prepare_kernel<T, tiles>, records + 1, warpgroup_size, sizeof(Record<tiles>),
+                    params, {.overlaps = beside_scan});
   });
 }
 

@@ -32,6 +32,17 @@ __device__ __forceinline__ T& element(void* address) {
   return *static_cast<T*>(address);
 }
 
+/// A warp reads only 64 bytes of a state's row. This brings 256 into the L2 cache, for the warps
+/// beside it, so that DRAM is read in longer runs.
+__device__ __forceinline__ Floats<4> load_with_neighbours(const void* from) {
+  Floats<4> x;
+  asm volatile("ld.global.L2::256B.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+               : "l"(from)
+               : "memory");
+  return x;
+}
+
 /// A `plain` call is the usual decode step, which is so short that every instruction shows in its
 /// time: one token, both states, no offsets or slots, and rows that move in groups.
 template <class T, int size, int chains, bool plain>
@@ -171,7 +182,9 @@ class RecurrentWarp {
     if (!plain && view.data == nullptr) return;
     char* first = view.at(slot, head_, chain_, col_);
     const Index step = chains * view.strides[2];
-    if (plain || params_.states_grouped) {
+    if constexpr (plain) {
+      unrolled<rows>([&](int i) { state_[i] = load_with_neighbours(first + i * step); });
+    } else if (params_.states_grouped) {
 #pragma unroll
       for (int i = 0; i < rows; ++i)
         state_[i] = load_floats<cols>(&element<float>(first + i * step));

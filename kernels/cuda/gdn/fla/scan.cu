@@ -16,6 +16,7 @@ struct ScanShared {
 template <class T, int tiles>
 __global__ void __launch_bounds__(warpgroup_size)
     scan_kernel(const __grid_constant__ ChunkedParams params) {
+  cudaTriggerProgrammaticLaunchCompletion();  // the next segment's `prepare` may start
   const HeadWork work(params, blockIdx.x / tiles);
   const auto tile = static_cast<int>(blockIdx.x % tiles);
   if (!work.has_state(params, tile * tile_size, tile_size)) return;
