@@ -1,6 +1,7 @@
 // The gated RMS norm, in one pass over x and the gate. rows.cuh describes the two forms.
 #include "kernels/cuda/norm/norm.hpp"
 #include "kernels/cuda/norm/rows.cuh"
+#include "kernels/cuda/rope/usual.cuh"
 
 namespace lastbit::cuda {
 namespace {
@@ -51,8 +52,33 @@ __device__ __forceinline__ void apply_gates(Floats<vector_size>& y,
   }
 }
 
-/// One row to half a warp keeps the registers few, and so many warps at work on the arithmetic.
+/// Whether a call is Qwen3.5's: SiLU, a weight of x's dtype, and a rounding after each step.
+bool is_usual(const GatedNormProblem& problem, const arith::NormPlan& plan) {
+  return problem.activation == Activation::silu && problem.in.weight.dtype == problem.in.x.dtype &&
+         plan.weight_offset == 0 && plan.round_normalised && plan.round_weighted;
+}
+
+/// `normalise` for a usual call, where one 16-bit instruction weights and rounds two elements.
 template <class T, int vectors>
+__device__ __forceinline__ Tile<vectors, vector_size> normalise_in_pairs(
+    const arith::NormPlan& plan, const RowPart<T, vectors>& x, const T* weight) {
+  const RowPart<T, vectors> weights = load_part<vectors>(weight + RowPlace::first_column());
+  const float factor = fast_row_factor<T, vectors>(plan, x);
+  Tile<vectors, vector_size> y;
+  unrolled<vectors>([&](int v) {
+    Floats<vector_size> normed = x[v].floats();
+    unrolled<vector_size>([&](int i) { normed[i] = arith::mul_rn(normed[i], factor); });
+    auto pairs = Packed<T, vector_size>::of(normed);
+    unrolled<vector_size / 2>(
+        [&](int i) { pairs.words[i] = TwoLanes<T>::mul_rn(weights[v].words[i], pairs.words[i]); });
+    y[v] = pairs.floats();
+  });
+  return y;
+}
+
+/// One row to half a warp keeps the registers few, and so many warps at work on the arithmetic.
+/// That arithmetic, not memory, is what binds a call that is not `usual`.
+template <class T, int vectors, bool usual>
 __global__ void __launch_bounds__(fast_threads)
     fast_gated_norm_kernel(const __grid_constant__ GatedParams params) {
   const GatedNormInputs& in = params.problem.in;
@@ -65,10 +91,11 @@ __global__ void __launch_bounds__(fast_threads)
     gates = load_part<vectors>(place.in<const T>(in.gate));
     target = place.in<T>(params.problem.out);
   }
-  auto y = normalise<T, vectors>(params.plan, x, load_weights<vectors>(in.weight));
+  auto y = usual ? normalise_in_pairs<T, vectors>(params.plan, x, elements<const T>(in.weight))
+                 : normalise<T, vectors>(params.plan, x, load_weights<vectors>(in.weight));
 #pragma unroll
   for (int v = 0; v < vectors; ++v) {
-    apply_gates(y[v], gates[v].floats(), params.problem.activation);
+    apply_gates(y[v], gates[v].floats(), usual ? Activation::silu : params.problem.activation);
     if (target != nullptr) store_floats(target + v * vector_span, y[v]);
   }
 }
@@ -89,8 +116,9 @@ void gated_rms_norm(const GatedNormProblem& problem, const arith::NormPlan& plan
   }
   params.finder = RowFinder::of(in.x);
   with_fast_shape(in.x, [&]<class T>(T, auto vectors) {
-    launcher.launch(fast_gated_norm_kernel<T, vectors>, ceil_div(params.rows, rows_together),
-                    fast_threads, 0, params);
+    launcher.launch(is_usual(problem, plan) ? fast_gated_norm_kernel<T, vectors, true>
+                                            : fast_gated_norm_kernel<T, vectors, false>,
+                    ceil_div(params.rows, rows_together), fast_threads, 0, params);
   });
 }
 

@@ -116,20 +116,18 @@ __device__ __forceinline__ Tile<vectors, vector_size> load_weights(const View& w
   return weights;
 }
 
-/// The weighted norm of a row. Both halves of the warp must call it together.
+/// `NormPlan::factor` of a row. Both halves of the warp must call it together.
 template <class T, int vectors>
-__device__ __forceinline__ Tile<vectors, vector_size> normalise(
-    const arith::NormPlan& plan, const RowPart<T, vectors>& part,
-    const Tile<vectors, vector_size>& weights) {
+__device__ __forceinline__ float fast_row_factor(const arith::NormPlan& plan,
+                                                 const RowPart<T, vectors>& part) {
   // Each of torch's threads has 4 accumulators, one for each element of its 16-byte loads.
-  Tile<vectors, vector_size> x;
   Floats<vector_size> accumulators;
 #pragma unroll
   for (int v = 0; v < vectors; ++v) {
-    x[v] = part[v].floats();
+    const Floats<vector_size> x = part[v].floats();
 #pragma unroll
     for (int i = 0; i < vector_size; ++i) {
-      const float square = arith::mul_rn(x[v][i], x[v][i]);
+      const float square = arith::mul_rn(x[i], x[i]);
       accumulators[i] = v == 0 ? square : arith::add_rn(accumulators[i], square);
     }
   }
@@ -140,10 +138,20 @@ __device__ __forceinline__ Tile<vectors, vector_size> normalise(
     threads = {arith::add_rn(threads[0], accumulators[i]),
                arith::add_rn(threads[1], accumulators[4 + i])};
   }
-  const float factor = plan.factor(
+  return plan.factor(
       arith::add_rn(warp_fold<row_lanes>(threads[0]), warp_fold<row_lanes>(threads[1])));
+}
+
+/// The weighted norm of a row. Both halves of the warp must call it together.
+template <class T, int vectors>
+__device__ __forceinline__ Tile<vectors, vector_size> normalise(
+    const arith::NormPlan& plan, const RowPart<T, vectors>& part,
+    const Tile<vectors, vector_size>& weights) {
+  const float factor = fast_row_factor<T, vectors>(plan, part);
+  Tile<vectors, vector_size> x;
 #pragma unroll
   for (int v = 0; v < vectors; ++v) {
+    x[v] = part[v].floats();
 #pragma unroll
     for (int i = 0; i < vector_size; ++i)
       x[v][i] = plan.weighted<T>(x[v][i], factor, weights[v][i]);
