@@ -311,7 +311,7 @@ def test_what_the_kernel_cannot_do_stays_eager(llama):
 def test_compile_sees_the_patch_and_its_undoing(device):
     torch.compiler.reset()
     model = build("qwen3", device, num_hidden_layers=1, attn_implementation="eager")
-    model.compile(fullgraph=True, backend="aot_eager", dynamic=True)
+    model.model.layers[0].self_attn.compile(fullgraph=True, backend="aot_eager", dynamic=True)
     expected = logits(model, 9), logits(model, 12)
     with lb.patch(model) as p:
         lb.assert_bit_equal(logits(model, 9), expected[0])
