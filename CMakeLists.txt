@@ -6,7 +6,7 @@ set(LASTBIT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for
 option(LASTBIT_PYTHON "Build the Python module" OFF)
 option(LASTBIT_TESTS "Build the C++ tests" OFF)
 option(LASTBIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(LASTBIT_UNITY "Compile related files together, which suits a build from scratch" ${SKBUILD})
+option(LASTBIT_UNITY "Compile related files together, which suits a build from scratch" OFF)
 option(LASTBIT_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -8,7 +8,7 @@ namespace lastbit {
 /// Asks for the row of the last axis that starts at `offset`, if its elements are adjacent.
 inline void prefetch_row(const View& view, Index offset) {
   constexpr Index line_bytes = 64;
-  if (view.strides[view.ndim - 1] != 1) return;
+  if (!view.given() || view.strides[view.ndim - 1] != 1) return;
   const char* row = elements<const char>(view) + offset * size_of(view.dtype);
   const Index bytes = view.shape[view.ndim - 1] * size_of(view.dtype);
   for (Index byte = 0; byte < bytes; byte += line_bytes) __builtin_prefetch(row + byte);

@@ -94,7 +94,8 @@ class _Experiments:
             return Label("indexing", "input unread", f"{self.output} does not change with {part}")
         for axis, noun in enumerate(map(plural, nouns_of(self.op, self.output, self.trial.inputs))):
             others = tuple(i for i in range(moved.ndim) if i != axis)
-            reached, owed = np.flatnonzero(moved.max(others) > _NOTICEABLE), due.any(others)
+            reached = np.flatnonzero(moved.max(others) > _NOTICEABLE)
+            owed = np.asarray(due.any(others))
             if owed.any() and not owed[reached].all():
                 text = (
                     f"A change in {part} reaches the {noun} {ranges(reached)} of {self.output} "
