@@ -43,6 +43,7 @@ def test_an_original_that_gives_no_result_is_no_pass():
     assert "ZeroDivisionError" in verdict.parts["parity"].detail
 
 
+@pytest.mark.slow
 def test_the_command_takes_an_original(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "import lastbit\ndef old(l): return lastbit.tri_inverse(l, method='doubling')"

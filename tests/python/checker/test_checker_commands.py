@@ -36,12 +36,14 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_check_prints_json_and_nothing_else(project, capsys):
     assert main(["check", "my_kernels:right", "--dtypes", "float32", "--json", "-"]) == 0
     assert json.loads(capsys.readouterr().out)["op"] == "tri_inverse"
     assert not (project / "lastbit-failures").exists()
 
 
+@pytest.mark.slow
 def test_check_fails_saves_and_replays(project, capsys):
     assert main(["check", "my_kernels.py:wrong", "--dtypes", "float32", "--json", "v.json"]) == 1
     assert "convention: sign" in capsys.readouterr().out
@@ -103,6 +105,7 @@ def test_the_other_ops_of_a_layer_go_through_files(tmp_path, op, options):
     verify_cases(tmp_path, tmp_path / "twin").assert_ok()
 
 
+@pytest.mark.slow
 def test_check_knows_the_adapters(project):
     assert main(["check", "hf_tri_inverse", "--dtypes", "float32"]) == 0
 

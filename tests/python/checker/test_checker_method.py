@@ -108,6 +108,7 @@ def test_one_rounding_that_a_group_of_heads_shares_is_no_bias(dtype):
         replay(cases.Case(op.name, "", trial.inputs, {"trial": trial.notes()}), fn).assert_ok()
 
 
+@pytest.mark.slow
 def test_an_edge_off_the_ladder_is_bisected():
     def fn(q, k, cos, sin):
         q_out, k_out = lb.rope(q, k, cos, sin)

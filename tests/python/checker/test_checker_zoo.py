@@ -10,7 +10,7 @@ from zoo.__main__ import main
 CHOSEN = {
     *("chunks-of-24", "sequential-sum", "bfloat16-products", "whole-chunks-only", "short-only"),
     *("multiplier-by-log", "no-nan-guard", "scale-bias"),
-    *("narrow-hand-over", "squaring", "factored-float16", "packing-shared", "undecayed-carry"),
+    *("factored-float16", "packing-shared", "undecayed-carry"),
     *("padding-slot-0", "peek", "decode-forgets-gate", "narrow-pool"),
 }
 

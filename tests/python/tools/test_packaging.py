@@ -37,8 +37,8 @@ def test_the_wheel_holds_the_package_one_module_and_the_headers_and_nothing_else
         if path.suffix in {".py", ".pyi", ".json", ".typed"}
     }
     wanted.add("lastbit/_core" + sysconfig.get_config_var("EXT_SUFFIX"))
-    headers = (SOURCE.parents[1] / "include" / "lastbit").iterdir()
-    wanted |= {f"lastbit/include/lastbit/{path.name}" for path in headers}
+    root = SOURCE.parents[1]
+    wanted |= {f"lastbit/{path.relative_to(root)}" for path in root.glob("include/**/*.h*")}
     held = {
         str(path)
         for path in importlib.metadata.files("lastbit")
