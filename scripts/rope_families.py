@@ -26,6 +26,7 @@ from lastbit._ops.tables.families import RARE_KEYS, USUAL_KEYS  # noqa: E402
 SIZES = (
     "hidden_size",
     "num_attention_heads",
+    "num_key_value_heads",
     "head_dim",
     "qk_rope_head_dim",
     "max_position_embeddings",

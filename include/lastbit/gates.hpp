@@ -37,7 +37,7 @@ struct GateOptions {
   Softplus softplus = Softplus::log1p;
   /// With it, g = lower_bound sigmoid(exp(A_log) (a + dt_bias)), as in GLM-5.
   std::optional<double> lower_bound{};
-  double beta_scale = 1;  ///< a factor on the rounded sigmoid; OLMo's is 2
+  double beta_factor = 1;  ///< a factor on the rounded sigmoid; OLMo's is 2
 };
 
 Parity gdn_gates(const GateInputs& inputs, const GateOutputs& outputs,

@@ -51,11 +51,11 @@ struct GdnInputs {
   /// both the initial and the final state. A negative index is padding: no slot is touched and its
   /// output is zero. One past the pool is a ValueError on the CPU; on the GPU its output is NaN.
   ///
-  /// For speculative decoding it is [N, S], with S at least the longest sequence's length. The
+  /// For speculative decoding it is [N, T], with T at least the longest sequence's length. The
   /// recurrent rule then stores the state after token t in slot [n, t], unless that is padding.
   /// Each token starts from the state as it was stored, and so gets the bits of a call of its own.
   View state_indices{};
-  /// Optional with state_indices of [N, S]: N integers from 1 to S. Sequence n starts from slot
+  /// Optional with state_indices of [N, T]: N integers from 1 to T. Sequence n starts from slot
   /// [n, accepted - 1], where the call before left its last accepted token. All 1 without it.
   View accepted_tokens{};
   PoolFormat pool{};

@@ -12,7 +12,7 @@ namespace lastbit::arith::fla {
 inline constexpr int chunk = 64;
 inline constexpr float log2e = 0x1.715476p0F;
 
-/// What Triton's choice of layouts makes of one call. It chooses by the arguments' dtypes.
+/// What Triton makes of one call. It compiles anew for the arguments' dtypes and for each flag.
 struct Plan {
   float scale = 1;
   /// With a 16-bit beta, k beta is rounded to 16 bits before it is decayed, and a TF32 product of
@@ -21,17 +21,26 @@ struct Plan {
   /// The recurrent rule sums a column of the state in this many chains. Chain r takes the rows r,
   /// r + chains, and so on.
   int chains = 8;
+  /// In the last column of every four, the chains of S^T k take their first two terms in the other
+  /// order. ptxas fuses them so in one form of the recurrent rule.
+  bool swaps_fourth_column = false;
 
-  static constexpr Plan of(const GdnInputs& in, float scale) {
-    return {scale, in.beta.dtype != DType::float32, in.initial_state.given() ? 8 : 2};
+  static constexpr Plan of(const GdnProblem& problem, float scale) {
+    const bool has_state = problem.in.initial_state.given();
+    return {
+        .scale = scale,
+        .narrow_beta = problem.in.beta.dtype != DType::float32,
+        .chains = has_state ? 8 : 2,
+        .swaps_fourth_column = has_state && !problem.out.final_state.given() && !problem.l2norm};
   }
 };
 
 /// The sum of a(i) b(i) for i below `count`, as one thread takes it. The compiler rounds the second
-/// product, and fuses the first and all the others.
+/// product, or the first if they are `swapped`, and fuses all the others.
 template <class A, class B>
-LASTBIT_HD auto chain(int count, const A& a, const B& b) {
-  auto sum = fma_rn(a(0), b(0), mul_rn(a(1), b(1)));
+LASTBIT_HD auto chain(int count, const A& a, const B& b, bool swapped = false) {
+  auto sum =
+      swapped ? fma_rn(a(1), b(1), mul_rn(a(0), b(0))) : fma_rn(a(0), b(0), mul_rn(a(1), b(1)));
 #ifdef __CUDA_ARCH__
 #pragma unroll
 #endif

@@ -37,7 +37,7 @@ LASTBIT_HD void fill_gate(const GatesProblem& problem, Index flat) {
   if (at.channel != 0) return;
   const float b = load(in.b, in.b.offset(at.row, at.token, at.head));
   store(beta, beta.offset(at.row, at.token, at.head),
-        beta_gate(b, in.b.dtype, static_cast<float>(problem.beta_scale)));
+        beta_gate(b, in.b.dtype, static_cast<float>(problem.beta_factor)));
 }
 
 }  // namespace lastbit::arith

@@ -121,7 +121,8 @@ def simulate_gated_delta_rule(
     options: GdnOptions,
     formats: Precisions,
     dtype: str | None,
-    stages: bool,
+    with_state: bool,
+    with_stages: bool,
     /,
 ) -> tuple[Array, Array, dict[str, Array]]: ...
 def simulate_tri_inverse(l: Array, method: str, precision: str, /) -> Array: ...

@@ -39,7 +39,7 @@ py::tuple gates_oracle(Record inputs, Record option_fields, Record settings) {
 GateOptions gate_options_of(Record options) {
   return {.softplus = options.choice<Softplus>("softplus"),
           .lower_bound = options.optional_number("lower_bound"),
-          .beta_scale = options.number("beta_scale")};
+          .beta_factor = options.number("beta_factor")};
 }
 
 void bind_gates(py::module_& module) {

@@ -119,9 +119,9 @@ py::dict gdn_stages(Record inputs, Record option_fields) {
   return arrays;
 }
 
-/// Returns the output, the final state, and the stages by name or None.
+/// Returns the output, the final state or None, and the stages by name or None.
 py::tuple simulate_gdn(py::handle rule_name, Record inputs, Record option_fields, Record formats,
-                       py::handle dtype, bool with_stages) {
+                       py::handle dtype, bool with_state, bool with_stages) {
   const Rule rule = enum_of<Rule>(rule_name, "rule");
   const GdnInputs in = gdn_inputs_of(inputs);
   const GdnOptions options = gdn_options_of(option_fields);
@@ -132,7 +132,8 @@ py::tuple simulate_gdn(py::handle rule_name, Record inputs, Record option_fields
                                         formats.choice<simulate::Inverse>("inverse_method"),
                                         formats.choice<simulate::Product>("product"),
                                         formats.flag("flush_subnormals")};
-  const Array state = empty(inputs["q"], state_shape(gdn_sizes(in)), DType::float32);
+  const GdnSizes sizes = gdn_sizes(in);
+  const Array state = with_state ? empty(inputs["q"], state_shape(sizes), DType::float32) : Array{};
   const Array out = empty(inputs["q"], shape_of(in.v), float_dtype_or(dtype, in.q.dtype));
   simulate::Stages stages;
   py::object arrays = py::none();

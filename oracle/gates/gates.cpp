@@ -35,7 +35,7 @@ void evaluate_gates(const GatesProblem& problem, const Target& g, const Target& 
         if (g_sink.needs(flat)) g_sink.put(flat, decay_gate<S>(problem, at), exp_lost_bits);
         if (at.channel != 0 || !beta_sink.needs(flat / channels)) continue;
         const S logit = read(b, b.offset(at.row, at.token, at.head));
-        beta_sink.put(flat / channels, S(problem.beta_scale * sigmoid(logit)));
+        beta_sink.put(flat / channels, S(problem.beta_factor * sigmoid(logit)));
       }
     };
     parallel_for(problem.in.a.size(), 400 * step_cost<S>, context, fill);

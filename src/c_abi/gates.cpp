@@ -13,7 +13,7 @@ void run_gates(const lastbit_gates_args* given, const Settings& settings) {
   const GateOutputs out{view_of("g_out", args.g_out), view_of("beta_out", args.beta_out)};
   GateOptions options{.softplus = require_enum<Softplus>("softplus", args.softplus)};
   set_unless_zero(args.lower_bound, options.lower_bound);
-  set_unless_zero(args.beta_scale, options.beta_scale);
+  set_unless_zero(args.beta_factor, options.beta_factor);
   if (!settings.oracle()) return report(gdn_gates(in, out, options, settings.context), args.parity);
   oracle::gdn_gates(in, out, options, {settings.precision}, settings.context);
   report_oracle(args.parity);

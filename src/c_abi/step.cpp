@@ -28,7 +28,7 @@ void run_step(const lastbit_step_args* given, const Settings& settings) {
                                .rounding = args.wide != 0 ? NormRounding::wide : NormRounding::step,
                                .profile = static_cast<Profile>(args.profile)}};
   set_unless_zero(args.lower_bound, options.gates.lower_bound);
-  set_unless_zero(args.beta_scale, options.gates.beta_scale);
+  set_unless_zero(args.beta_factor, options.gates.beta_factor);
   set_unless_zero(args.scale, options.scale);
   if (args.eps != nullptr) options.norm.eps = *args.eps;
   report(gdn_decode_step(in, view_of("out", args.out), options, settings.context), args.parity);

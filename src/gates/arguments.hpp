@@ -13,8 +13,8 @@ inline void check_gate_options(const GateOptions& options) {
   if (options.lower_bound && !std::isfinite(*options.lower_bound)) {
     fail("lower_bound: got ", *options.lower_bound, ", wanted a finite number");
   }
-  if (!std::isfinite(options.beta_scale)) {
-    fail("beta_scale: got ", options.beta_scale, ", wanted a finite number");
+  if (!std::isfinite(options.beta_factor)) {
+    fail("beta_factor: got ", options.beta_factor, ", wanted a finite number");
   }
 }
 

@@ -47,7 +47,7 @@ GatesProblem gates_problem(const GateInputs& in, const GateOutputs& out, const G
           .softplus = options.softplus,
           .bounded = options.lower_bound.has_value(),
           .lower_bound = options.lower_bound.value_or(0),
-          .beta_scale = options.beta_scale};
+          .beta_factor = options.beta_factor};
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ void run_fla_pipeline(Rule rule, const GdnProblem& problem, const GdnOptions& op
     return run_eager_pipeline(rule, problem, options, context);
   }
   const auto plan =
-      arith::fla::Plan::of(problem.in, plan_for(options, problem, arith::fla::chunk).scale);
+      arith::fla::Plan::of(problem, plan_for(options, problem, arith::fla::chunk).scale);
   const bool chunked = rule == Rule::chunked;
   const int device = problem.in.q.device;
   if (device == cpu_device) {

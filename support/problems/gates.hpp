@@ -20,7 +20,7 @@ struct GatesProblem {
   Softplus softplus = Softplus::log1p;
   bool bounded = false;
   double lower_bound = 0;
-  double beta_scale = 1;
+  double beta_factor = 1;
 
   /// Element number `flat` of g, in row-major order.
   [[nodiscard]] constexpr GatePlace place(Index flat) const {

@@ -118,7 +118,7 @@ TEST_CASE("C ABI: a server's pool, in speculative decoding and in a layer's step
   step.out = &y[0].c;
   step.state_layout = LASTBIT_STATE_VK;
   step.activation = LASTBIT_ACTIVATION_SIGMOID;
-  step.beta_scale = 2;
+  step.beta_factor = 2;
   REQUIRE(lastbit_gdn_decode_step(&step, nullptr) == LASTBIT_OK);
   gdn_decode_step({mixed.view,
                    a.view,
@@ -133,7 +133,7 @@ TEST_CASE("C ABI: a server's pool, in speculative decoding and in a layer's step
                    {},
                    two_view,
                    {StateLayout::vk}},
-                  y[1].view, {{.beta_scale = 2}, {.activation = Activation::sigmoid}});
+                  y[1].view, {{.beta_factor = 2}, {.activation = Activation::sigmoid}});
   check_equal(y[0], y[1]);
   check_equal(conv_pool[0], conv_pool[1]);
   check_equal(pool[0], pool[1]);

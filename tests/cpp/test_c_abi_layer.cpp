@@ -40,7 +40,7 @@ TEST_CASE("C ABI: the gates") {
   lastbit_gates_args args{sizeof args, c(a),    c(b), c(a_log), c(dt_bias),          c(g[0]),
                           c(beta[0]),  &parity, 0,    2,        LASTBIT_SOFTPLUS_LOG};
   REQUIRE(lastbit_gdn_gates(&args, nullptr) == LASTBIT_OK);
-  gdn_gates({a, b, a_log, dt_bias}, {g[1], beta[1]}, {.softplus = Softplus::log, .beta_scale = 2});
+  gdn_gates({a, b, a_log, dt_bias}, {g[1], beta[1]}, {.softplus = Softplus::log, .beta_factor = 2});
   check_same_bits(g[0], g[1]);
   check_same_bits(beta[0], beta[1]);
   CHECK(parity == 1);

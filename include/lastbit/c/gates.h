@@ -21,7 +21,7 @@ typedef struct lastbit_gates_args {
   const lastbit_array* beta_out; /* b's shape and dtype */
   int32_t* parity;               /* optional: receives 1 if eager's bits are promised */
   double lower_bound;            /* unless 0, g is this times a sigmoid */
-  double beta_scale;             /* 0 stands for 1 */
+  double beta_factor;            /* 0 stands for 1 */
   int64_t softplus;              /* LASTBIT_SOFTPLUS_ */
 } lastbit_gates_args;
 

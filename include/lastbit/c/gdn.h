@@ -31,7 +31,7 @@ typedef struct lastbit_gdn_args {
   int32_t l2norm;                     /* a flag */
   int32_t chunk_size;                 /* 0 takes 64 */
   /* With state_indices. */
-  const lastbit_array* accepted_tokens; /* optional, with state_indices of [N, S] */
+  const lastbit_array* accepted_tokens; /* optional, with state_indices of [N, T] */
   const int64_t* padding_slot;          /* optional: one more index that marks padding */
   int32_t state_layout;                 /* LASTBIT_STATE_ */
   int32_t state_dtype;                  /* 0 takes LASTBIT_FLOAT32 */

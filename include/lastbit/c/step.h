@@ -31,7 +31,7 @@ typedef struct lastbit_step_args {
   int32_t* parity;                    /* optional: receives 1 if the profile's bits are promised */
   double scale;
   double lower_bound;
-  double beta_scale;
+  double beta_factor;
   int32_t state_layout;
   int32_t state_dtype;
   int32_t softplus;

@@ -27,7 +27,7 @@ struct StepParams {
   bool bias_last;
   bool bounded;
   float lower_bound;
-  float beta_scale;
+  float beta_factor;
   Softplus softplus;
   Activation activation;
   arith::NormPlan norm;

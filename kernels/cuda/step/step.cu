@@ -68,7 +68,7 @@ __device__ __forceinline__ void share_values(const StepParams& params, const Blo
   const Element b(view, work.n, 0, work.head);
   shared.v[col] = v.value();
   v.store_state();
-  if (i == 0) shared.beta = arith::beta_gate(b.value(), view.dtype, params.beta_scale);
+  if (i == 0) shared.beta = arith::beta_gate(b.value(), view.dtype, params.beta_factor);
 }
 
 /// Applies l2norm and then a factor to q or k, with one warp.
@@ -214,7 +214,7 @@ bool try_decode_step(const StepProblem& problem, const Context& context) {
                     .bias_last = problem.bias_last,
                     .bounded = problem.gates.lower_bound.has_value(),
                     .lower_bound = static_cast<float>(problem.gates.lower_bound.value_or(0)),
-                    .beta_scale = static_cast<float>(problem.gates.beta_scale),
+                    .beta_factor = static_cast<float>(problem.gates.beta_factor),
                     .softplus = problem.gates.softplus,
                     .activation = problem.activation,
                     .norm = problem.norm,

@@ -56,9 +56,9 @@ def _read_rope(tester: RopeSwap, *args: object, **keywords: object) -> Found | N
 
     rotations: list[dict[str, object]] = []
 
-    def rotate(*arrays: Tensor) -> tuple[Tensor, ...]:
-        rotations.append(dict(zip(_ROPE_ARRAYS, arrays, strict=True)))
-        return arrays[:2]
+    def rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        rotations.append({"q": q, "k": k, "cos": cos, "sin": sin})
+        return q, k
 
     plan._replace(halved=False).apply(tensors, rotate)
     found = Recipe(*plan.recipe)._asdict() | {"halved": plan.halved}

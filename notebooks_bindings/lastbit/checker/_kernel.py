@@ -18,15 +18,13 @@ from lastbit._base.arrays import (
     to_numpy,
     to_torch,
 )
-from lastbit._base.foreign import Fields, Foreign, Function
+from lastbit._base.foreign import Fields, Function
 from lastbit._base.profiles import parity_unwarned
 
 from . import _layouts
 from ._contract import one_of
 from ._op import Op, WrongReturnError
 from ._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
-
-"""The user's own."""
 
 DECLARATION = "_lastbit_declaration"
 """The attribute in which `declare` keeps a function's op and options."""
@@ -97,7 +95,7 @@ def without_bulk(op: Op, outcome: Outcome) -> Outcome:
     """Outcomes are kept to the end, so one that is far larger than its truth keeps no arrays."""
     for name, x in outcome.results.items():
         large = x.size > max(_BULK, outcome.trial.elements)
-        wanted: Foreign = op.reference(outcome.trial).truth.get(name, x) if large else x
+        wanted: Array = op.reference(outcome.trial).truth.get(name, x) if large else x
         if x.size > 4 * wanted.size:
             error = f"{name} has the shape {list(x.shape)}, not {list(wanted.shape)}"
             return Outcome(outcome.trial, problem="wrong shape", error=error)

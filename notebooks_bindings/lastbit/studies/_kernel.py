@@ -18,7 +18,7 @@ Kernel: TypeAlias = Callable[..., object] | None
 _USUAL_SIZE = (128, 128)
 _FIRST_OPS = ("rope", "gated_delta_rule", "tri_inverse")
 _MODEL_OPTIONS = (
-    *("activation", "softplus", "lower_bound", "beta_scale", "one_plus_weight", "profile"),
+    *("activation", "softplus", "lower_bound", "beta_factor", "one_plus_weight", "profile"),
     *("inv_freq", "layer_type", "seq_len", *GEOMETRY, *ROUNDING),
 )
 """They say what a model computes, and how eager rounds. Its kernel has them built in."""

@@ -23,7 +23,7 @@ def gates(draws: Draws) -> Call:
     dtype = draws.choice(DTYPES)
     parameters = draws.choice((dtype, torch.float32))
     magnitude = draws.choice((1e-40, 1e-3, 2, 10, 60))
-    options = draws.choice(({}, {"beta_scale": 2.0}, {"softplus": "log"}, {"lower_bound": -5.0}))
+    options = draws.choice(({}, {"beta_factor": 2.0}, {"softplus": "log"}, {"lower_bound": -5.0}))
     shape = (batch, tokens, heads)
 
     def inputs() -> Tensors:

@@ -269,16 +269,39 @@ def test_like_takes_a_models_shapes(op, fn, sizes, heads):
 
 
 @pytest.mark.parametrize(
-    ("config", "sizes", "heads"),
+    ("op", "config", "sizes", "heads"),
     [
-        ({"model_type": "gptj", "n_embd": 4096, "n_head": 16, "rotary_dim": 64}, (256, 64), 16),
-        ({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, (256, 256), 8),
+        (
+            "rope",
+            {"model_type": "gptj", "n_embd": 4096, "n_head": 16, "rotary_dim": 64},
+            (256, 64),
+            (16, 16),
+        ),
+        (
+            "rope",
+            {"model_type": "gemma3", "text_config": {"hidden_size": 2560}},
+            (256, 256),
+            (8, 4),
+        ),
+        ("rope", {"model_type": "llama", "num_attention_heads": 16}, (256, 256), (16, 16)),
+        (
+            "gated_delta_rule",
+            {"linear_attn_config": {"head_dim": 96, "num_heads": 8}},
+            (96, 96),
+            (8, 8),
+        ),
+        (
+            "gated_delta_rule",
+            {"linear_head_dim": 128, "linear_num_heads": 64},
+            (128, 128),
+            (64, 64),
+        ),
     ],
 )
-def test_like_reads_old_keys_and_a_models_defaults(config, sizes, heads):
-    contract = op_for("rope", {"like": config | {"torch_dtype": "float16"}}).contract
+def test_like_reads_other_keys_and_a_models_defaults(op, config, sizes, heads):
+    contract = op_for(op, {"like": config | {"torch_dtype": "float16"}}).contract
     assert contract.dtypes == ("float16",)
-    assert (contract.sizes, contract.heads[0]) == ((sizes,), heads)
+    assert (contract.sizes, contract.heads) == ((sizes,), heads)
 
 
 def test_the_callers_torch_settings_leave_the_bounds_alone():

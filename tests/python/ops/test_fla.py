@@ -1,5 +1,7 @@
 """The profile fla-0.6-hopper. test_recorded.py holds it to real FLA's bits."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +68,27 @@ def test_token_by_token_has_the_bits_of_one_call(dtype, size, device):
         outs.append(out)
     expected = lb.recurrent_gated_delta_rule(**inputs, profile=FLA)
     lb.assert_bit_equal([torch.cat(outs, 1), state], expected)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("final_state", [False, True])
+def test_without_a_final_state_every_fourth_column_rounds_its_first_product(
+    final_state, size, device
+):
+    """Rows 0 and 8 begin one chain, and their products cancel but for one rounding error."""
+    key, element = 1 + 2**-7, 1 + 2**-23
+    error = float(Fraction(key) * Fraction(element) - Fraction(float(np.float32(key * element))))
+    q, k, v = torch.zeros(3, 1, 1, 1, size, dtype=torch.bfloat16, device=device)
+    state = torch.zeros(1, 1, size, size, device=device)
+    k[..., [0, 8]], state[..., 0, :], state[..., 8, :] = key, element, -element
+    q[..., 1] = k[..., 1] = 1  # so that the output is the delta
+    beta = torch.ones(1, 1, 1, device=device)
+    options = {"scale": 1.0, "output_final_state": final_state, "profile": FLA}
+    out, _ = lb.recurrent_gated_delta_rule(q, k, v, 0 * beta, beta, initial_state=state, **options)
+    assert error
+    assert out.flatten().tolist() == [-error, -error, -error, -error if final_state else error] * (
+        size // 4
+    )
 
 
 @pytest.mark.parametrize("name", [*PER_TOKEN, "initial_state"])

@@ -14,7 +14,7 @@ from lastbit._ops.gates.spec import eager_gates
 
 FORMS = [
     ({}, {}),
-    ({"parameter_dtype": "float32"}, {"beta_scale": 2.0}),
+    ({"parameter_dtype": "float32"}, {"beta_factor": 2.0}),
     ({"channels": 3}, {"softplus": "log"}),
     ({"channels": 3}, {"lower_bound": -5.0}),
 ]
@@ -43,14 +43,14 @@ def test_the_oracle_is_correctly_rounded_far_into_both_tails(sizes, options):
         g = options["lower_bound"] / (1 + exp(-rate * x))
     else:
         g = -rate * np.frompyfunc(mp.log1p, 1, 1)(exp(x))
-    beta = options.get("beta_scale", 1) / (1 + exp(-b))
+    beta = options.get("beta_factor", 1) / (1 + exp(-b))
     got = lb.oracle.gdn_gates(**case, **options, precision=113)
     np.testing.assert_array_equal(got[0], rounded(g))
     np.testing.assert_array_equal(got[1], rounded(beta))
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("qwen3_5_text", {}), ("olmo_hybrid", {"beta_scale": 2})]
+    ("family", "options"), [("qwen3_5_text", {}), ("olmo_hybrid", {"beta_factor": 2})]
 )
 def test_the_formula_in_torch_is_what_a_gdn_layer_hands_to_its_rule(family, options, monkeypatch):
     model = small_models.build(family)

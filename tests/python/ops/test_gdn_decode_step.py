@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 import lastbit as lb
 
-GATE_OPTIONS = ("softplus", "lower_bound", "beta_scale")
+GATE_OPTIONS = ("softplus", "lower_bound", "beta_factor")
 NORM_OPTIONS = ("eps", "activation", "rounding")
 VLLM = {"state_layout": "vk", "state_dtype": "bfloat16", "padding_slot": 0}
 KIMI = {"softplus": "log", "activation": "sigmoid", "rounding": "wide", "eps": 1e-5}
@@ -77,7 +77,7 @@ def separately(case):
     [
         {},
         {"group": 1, "dtype": torch.float32, "bias": True, "scale": 0.3},
-        {"group": 3, "dtype": torch.float16, "bias": True, "beta_scale": 2.0},
+        {"group": 3, "dtype": torch.float16, "bias": True, "beta_factor": 2.0},
         {"group": 4, "weight_dtype": torch.float32, "state_indices": [5, -1, 0]},
         {"group": 8, "dtype": torch.float32, "weight_dtype": torch.bfloat16},
         {"kept": 3, "state_indices": [4, 0, 1], **VLLM},
@@ -178,7 +178,7 @@ def test_it_compiles_and_still_updates_the_states(device):
         ("state_indices", lambda _: [1, 1, 2], "got slot 1 twice"),
         ("state_dtype", lambda _: "bf16", "state_dtype: got 'bf16'"),
         ("eps", lambda _: -1.0, "eps: got -1"),
-        ("beta_scale", lambda _: float("inf"), "beta_scale: got inf"),
+        ("beta_factor", lambda _: float("inf"), "beta_factor: got inf"),
     ],
 )
 def test_bad_input_is_refused_before_a_state_is_touched(name, change, message):

@@ -32,7 +32,7 @@ def rule(q, k, v, g, beta, **options):
     return lb.simulate.gated_delta_rule(q, k, v, g, beta, operands="tf32", **options)
 
 def gates(a, b, A_log, dt_bias):
-    return lb.gdn_gates(a, b, A_log, dt_bias, beta_scale=2)
+    return lb.gdn_gates(a, b, A_log, dt_bias, beta_factor=2)
 
 def five_heads(a, b, A_log, dt_bias):
     return lb.gdn_gates(a, b, A_log.reshape(5), dt_bias)

@@ -46,22 +46,33 @@ class RecurrentRule {
   }
 
   /// S^T weights, for the columns from `col` on.
-  [[nodiscard]] Lanes read(const Row& weights, int col) const {
+  [[nodiscard]] Lanes read(const Row& weights, int col, bool swapped = false) const {
     std::array<Lanes, 8> sums;
     const int chains = plan_.chains;
     for (int r = 0; r < chains; ++r) {
       sums[r] = arith::fla::chain(
           state_.rows / chains, [&](int i) { return weights[r + i * chains]; },
-          [&](int i) { return Lanes::at(state_[r + i * chains] + col); });
+          [&](int i) { return Lanes::at(state_[r + i * chains] + col); }, swapped);
     }
     return fold(sums.data(), chains);
+  }
+
+  /// S^T k.
+  [[nodiscard]] Lanes recall(int col) const {
+    if (!plan_.swaps_fourth_column) return read(k_, col);
+    std::array<float, lane_count> sums{};
+    std::array<float, lane_count> swapped{};
+    read(k_, col).put(sums.data());
+    read(k_, col, true).put(swapped.data());
+    for (int j = 3; j < lane_count; j += 4) sums[j] = swapped[j];
+    return Lanes::at(sums.data());
   }
 
   void step(int col) {
     for (int i = 0; i < state_.rows; ++i) {
       mul_rn(decay_, Lanes::at(state_[i] + col)).put(state_[i] + col);
     }
-    const Lanes delta = mul_rn(beta_, sub_rn(Lanes::at(&v_[col]), read(k_, col)));
+    const Lanes delta = mul_rn(beta_, sub_rn(Lanes::at(&v_[col]), recall(col)));
     for (int i = 0; i < state_.rows; ++i) {
       fma_rn(k_[i], delta, Lanes::at(state_[i] + col)).put(state_[i] + col);
     }

@@ -18,6 +18,7 @@ struct StepParams {
   Divisor heads_per_key;
   float scale;
   bool l2norm;
+  bool swaps_fourth_column;
   bool states_grouped;  ///< whether a thread's columns of a state move at once
   CompactView initial_state, q, k, v, g, beta, out, final_state;
 };
@@ -133,11 +134,13 @@ class RecurrentWarp {
   }
 
   /// S^T weights, in this thread's columns.
-  [[nodiscard]] __device__ __forceinline__ Floats<cols> read(const Floats<rows>& weights) const {
+  [[nodiscard]] __device__ __forceinline__ Floats<cols> read(const Floats<rows>& weights,
+                                                             bool swaps_fourth = false) const {
     Floats<cols> sums;
     unrolled<cols>([&](int j) {
       sums[j] = arith::fla::chain(
-          rows, [&](int i) { return weights[i]; }, [&](int i) { return state_[i][j]; });
+          rows, [&](int i) { return weights[i]; }, [&](int i) { return state_[i][j]; },
+          swaps_fourth && j % 4 == 3);
     });
 #pragma unroll
     for (int half = warp_size / 2; half >= threads_across; half /= 2) {
@@ -155,7 +158,7 @@ class RecurrentWarp {
     const float beta = widen_bits(params_.beta.dtype, token.beta);
     for_state([&](int i, int j) { state_[i][j] = mul_rn(state_[i][j], decay); });
     const Floats<rows> key = own_weights(k);
-    Floats<cols> delta = read(key);
+    Floats<cols> delta = read(key, !plain && chains == 8 && params_.swaps_fourth_column);
     unrolled<cols>(
         [&](int j) { delta[j] = mul_rn(arith::sub_rn(arith::widen(token.v[j]), delta[j]), beta); });
     for_state([&](int i, int j) { state_[i][j] = arith::fma_rn(key[i], delta[j], state_[i][j]); });
@@ -279,6 +282,7 @@ void recurrent_gdn(const GdnProblem& problem, const arith::fla::Plan& plan,
       .heads_per_key = Divisor(sizes.value_heads / sizes.key_heads),
       .scale = plan.scale,
       .l2norm = problem.l2norm,
+      .swaps_fourth_column = plan.swaps_fourth_column,
       .states_grouped = moves_in_groups(in.initial_state, 4) && moves_in_groups(out.final_state, 4),
       .initial_state = CompactView::of(in.initial_state),
       .q = CompactView::of(in.q),

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import torch
 
-from lastbit._base.foreign import Foreign
+from lastbit._base.foreign import Foreign, Function
 from lastbit._base.profiles import DEFAULT_PROFILE, FLA_PROFILE
 
 from . import binding
@@ -120,7 +120,7 @@ def patch(
     chosen = Arithmetic(rule, profile, plan).checked()
     keeps_bits = chosen.is_the_models_own() or profile == FLA_PROFILE
 
-    def make_swap(name: str, function: Foreign, current: Foreign) -> Swap:
+    def make_swap(name: str, function: Function, current: Function) -> Swap:
         if is_rope(name):
             return RopeSwap(function, record)
         if keeps_bits and not is_rule(name) and fla_within(current):

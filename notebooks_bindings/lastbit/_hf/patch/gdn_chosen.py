@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lastbit import _core, cases
-from lastbit._base.foreign import Foreign, Keywords
+from lastbit._base.foreign import Function, Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for, warn_of_gap
 from lastbit._ops.gdn import simulate
 from lastbit._ops.gdn.backward import Gradients
@@ -58,7 +58,7 @@ class Arithmetic(NamedTuple):
 
 class ChosenSwap(GdnSwap):
     def __init__(
-        self, name: str, function: Foreign, current: Foreign, record: Record, chosen: Arithmetic
+        self, name: str, function: Function, current: Function, record: Record, chosen: Arithmetic
     ) -> None:
         super().__init__(name, function, current, record, gpu_bits=True)
         assert chosen.profile is not None
@@ -90,12 +90,12 @@ class ChosenSwap(GdnSwap):
 
     def kernel(self, call: Call) -> Results:
         if self.plan is None:
-            out, final, gap = self._run(call)
+            results, gap = self._run(call)
             if gap:
                 warn_of_gap(self.title, gap)
         else:
-            out, final = simulate.gated_delta_rule(
-                *call[:5],
+            results = simulate.gated_delta_rule(
+                *(call.query, call.key, call.value, call.g, call.beta),
                 initial_state=call.initial_state,
                 output_final_state=call.output_final_state,
                 use_qk_l2norm_in_kernel=call.use_qk_l2norm_in_kernel,
@@ -104,7 +104,7 @@ class ChosenSwap(GdnSwap):
                 **self.plan,
             )
         self.record.count(self.op)
-        return out, final
+        return results
 
     def gradients(self, call: Call, upstream: Upstream) -> Gradients:
         found, gap = self._run_back(call, upstream)

@@ -3,7 +3,7 @@
 import inspect
 
 from lastbit._base.compare import compare
-from lastbit._base.foreign import Foreign, Keywords
+from lastbit._base.foreign import Foreign, Function, Keywords
 from lastbit._base.profiles import FLA_PROFILE
 from lastbit._torch.state import tracked
 
@@ -15,7 +15,7 @@ _TEST_TOKENS = {"chunked": 150, "recurrent": 3}
 
 
 class FlaSwap(GdnSwap):
-    def __init__(self, name: str, function: Foreign, current: Foreign, record: Record) -> None:
+    def __init__(self, name: str, function: Function, current: Function, record: Record) -> None:
         super().__init__(name, function, current, record, gpu_bits=True)
         self.profile = FLA_PROFILE
         self.body = self._by_fla
@@ -53,7 +53,7 @@ class FlaSwap(GdnSwap):
         (key_heads, key_size), (heads, value_size) = like.query.shape[2:], like.value.shape[2:]
         sizes = (key_size, value_size, heads // key_heads)
         call = seeded_call(like, 1, key_heads, _TEST_TOKENS[self.rule], *sizes)
-        ours = self.launch(self._run, call, count=False)[:2]
+        ours, _ = self.launch(self._run, call, count=False)
         for actual, expected in zip(ours, self._eager(call), strict=True):
             if not (comparison := compare(actual, expected)).equal:
                 raise StaysEager(f"the self-test differs from this FLA: {comparison}")

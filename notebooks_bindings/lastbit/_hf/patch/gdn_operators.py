@@ -28,12 +28,11 @@ class Form(NamedTuple):
     """Its convolution leaves their tokens adjacent in memory."""
 
     def as_eager_has(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        each = [q, k, v]
         if self.relaid:
-            each = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in each]
+            q, k, v = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in (q, k, v)]
         if self.repeats > 1:
-            each[:2] = [x.repeat_interleave(self.repeats, dim=2) for x in each[:2]]
-        return each
+            q, k = [x.repeat_interleave(self.repeats, dim=2) for x in (q, k)]
+        return [q, k, v]
 
 
 class Call(NamedTuple):
@@ -81,14 +80,15 @@ def _run_back(call: Call, upstream: Upstream, token: str) -> Gradients:
 
 
 def _shapes_back(call: Call, *_: object) -> tuple[Tensor | None, ...]:
-    arrays = call.inputs()[: len(ARRAYS)]
+    arrays = [getattr(call, name) for name in ARRAYS]
     return tuple(x if x is None else empty_like(x, None, x.shape) for x in arrays)
 
 
 def _backward(
     grads: tuple[Tensor | None, ...], call: Call, swap: Server | str
 ) -> dict[str, Tensor | None]:
-    upstream = Upstream(grads[0], grads[1] if call.output_final_state else None)
+    grad_out, grad_state = grads
+    upstream = Upstream(grad_out, grad_state if call.output_final_state else None)
     if isinstance(swap, str):
         found = library.call(_RULE_BACK, call, upstream, swap)
     else:

@@ -8,7 +8,7 @@ import torch
 from lastbit import _core, cases
 from lastbit._base.arrays import Tensor
 from lastbit._base.compare import compare
-from lastbit._base.foreign import Foreign, Keywords
+from lastbit._base.foreign import Foreign, Function, Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE, profile_for
 from lastbit._ops.gdn.backward import BackwardInputs, Gradients
 from lastbit._ops.gdn.records import GdnInputs, GdnOptions
@@ -67,7 +67,7 @@ class GdnSwap(Swap):
     op = "gated_delta_rule"
 
     def __init__(
-        self, name: str, function: Foreign, current: Foreign, record: Record, gpu_bits: bool
+        self, name: str, function: Function, current: Function, record: Record, gpu_bits: bool
     ) -> None:
         super().__init__(function, current, record)
         self.rule, self.is_kda = (_RULES | _KDA_RULES)[name], name in _KDA_RULES
@@ -149,7 +149,8 @@ class GdnSwap(Swap):
             return self._eager(call)
 
     def kernel(self, call: Call) -> Results:
-        return self.launch(self._run, call)[:2]
+        results, _ = self.launch(self._run, call)
+        return results
 
     def gradients(self, call: Call, upstream: Upstream) -> Gradients:
         """Where no kernel has eager's bits for them, eager runs again and autograd finds them."""
@@ -191,11 +192,10 @@ class GdnSwap(Swap):
         q, k, v, g, beta, state = map(found.get, ARRAYS)
         return q, k, v, g, beta, state
 
-    def _run(self, call: Call) -> tuple[Tensor, Tensor, str]:
-        """The two results, and the gap."""
+    def _run(self, call: Call) -> tuple[Results, str]:
         kernel = getattr(_core, _KERNELS[self.rule])
         out, state, gap = kernel(*self._arguments(call), call.output_final_state, False)
-        return out, state, gap
+        return (out, state), gap
 
     def _run_back(self, call: Call, upstream: Upstream) -> tuple[Gradients, str]:
         inputs, options = self._arguments(call)
@@ -220,7 +220,7 @@ class GdnSwap(Swap):
     def _pass_once(self, test: Callable[[Call], None], like: Call) -> None:
         """Runs a self-test on calls of this kind, unless it has been run."""
         q = like.query
-        settings: tuple[Foreign, ...] = ()
+        settings: tuple[object, ...] = ()
         if self.rule == "chunked" and q.is_cuda:
             blas = torch.backends.cuda.preferred_blas_library()
             settings = (blas, torch.are_deterministic_algorithms_enabled())
@@ -237,11 +237,12 @@ class GdnSwap(Swap):
         self.tested((test.__name__, *kind), test_each, q.device, autocast)
 
     def _test_results(self, call: Call) -> None:
-        ours = self.launch(self._run, call, count=False)[:2]
+        ours, _ = self.launch(self._run, call, count=False)
         _require_same(("output", "final state"), ours, self._eager(call))
 
     def _test_gradients(self, call: Call) -> None:
-        upstream = Upstream(*self.launch(self._run, call, count=False)[:2])
+        results, _ = self.launch(self._run, call, count=False)
+        upstream = Upstream(*results)
         ours, _ = self.launch(self._run_back, call, upstream, count=False)
         names = [f"gradient of {name}" for name in ARRAYS]
         _require_same(names, ours, self._eager_gradients(call, upstream))
@@ -250,7 +251,7 @@ class GdnSwap(Swap):
 class Unswapped(Swap):
     """Leaves every call to the function that was there, and says why."""
 
-    def __init__(self, function: Foreign, current: Foreign, record: Record, reason: str) -> None:
+    def __init__(self, function: Function, current: Function, record: Record, reason: str) -> None:
         super().__init__(function, current, record)
         self.reason = reason
 

@@ -21,7 +21,7 @@ class GateInputs(NamedTuple):
 class GateOptions(NamedTuple):
     softplus: str = "log1p"
     lower_bound: float | None = None
-    beta_scale: float = 1.0
+    beta_factor: float = 1.0
 
 
 def _run(inputs: GateInputs, options: GateOptions) -> tuple[Array, Array]:
@@ -53,7 +53,7 @@ def in_torch(inputs: GateInputs, options: GateOptions) -> tuple[Array, Array]:
     else:
         g = -rate * torch.nn.functional.softplus(x)
     beta = b.sigmoid()
-    return g, beta if options.beta_scale == 1 else beta * options.beta_scale
+    return g, beta if options.beta_factor == 1 else beta * options.beta_factor
 
 
 _DERIVATIVE = through_torch(in_torch, (("a", "A_log", "dt_bias"), ("b",)))
@@ -68,7 +68,7 @@ def gdn_gates(
     *,
     softplus: str = "log1p",
     lower_bound: float | None = None,
-    beta_scale: float = 1.0,
+    beta_factor: float = 1.0,
 ) -> tuple[Array, Array]:
     """g = -exp(A_log) softplus(a + dt_bias) in FP32, and beta = sigmoid(b) in b's dtype.
 
@@ -80,8 +80,8 @@ def gdn_gates(
         softplus: "log1p" is torch's own, which HF's GDN models use. "log" is log(1 + exp(x)), which
             its KDA models use.
         lower_bound: With it, g = lower_bound sigmoid(exp(A_log) (a + dt_bias)), as in GLM-5.
-        beta_scale: A factor on beta. OLMo's is 2.
+        beta_factor: A factor on beta. OLMo's is 2.
     """
-    options = GateOptions(softplus, lower_bound, beta_scale)
+    options = GateOptions(softplus, lower_bound, beta_factor)
     g, beta = dispatch.call(MAKE_GATES, GateInputs(a, b, A_log, dt_bias), options)
     return g, beta

@@ -16,13 +16,13 @@ def gdn_gates(
     *,
     softplus: str = "log1p",
     lower_bound: float | None = None,
-    beta_scale: float = 1.0,
+    beta_factor: float = 1.0,
     precision: int = 53,
     dtype: DTypeLike = None,
     estimate_error: bool = False,
     progress: Progress = True,
 ) -> Answer:
     """g and beta of `lastbit.gdn_gates`. Softplus is exact, however it is spelled."""
-    arguments = GateInputs(a, b, A_log, dt_bias), GateOptions(softplus, lower_bound, beta_scale)
+    arguments = GateInputs(a, b, A_log, dt_bias), GateOptions(softplus, lower_bound, beta_factor)
     settings = Settings(precision, dtype, estimate_error, progress)
     return evaluate(_core.oracle_gdn_gates, a, settings, *arguments)

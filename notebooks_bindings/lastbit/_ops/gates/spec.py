@@ -28,7 +28,7 @@ def _draw(rng: Random) -> Keywords:
 
 _KINDS: tuple[tuple[Keywords, Keywords], ...] = (
     ({}, {}),
-    ({"magnitude": 40, "parameter_dtype": "float32"}, {"beta_scale": 2.0}),
+    ({"magnitude": 40, "parameter_dtype": "float32"}, {"beta_factor": 2.0}),
     ({"magnitude": 10, "channels": 16}, {"softplus": "log"}),
     ({"channels": 16}, {"lower_bound": -5.0}),
 )

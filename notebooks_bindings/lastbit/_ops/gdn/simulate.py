@@ -23,6 +23,7 @@ class Precisions(NamedTuple):
 
 def _simulate(
     inputs: GdnInputs,
+    with_state: bool,
     with_stages: bool,
     *,
     rule: str = "chunked",
@@ -48,6 +49,7 @@ def _simulate(
         GdnOptions(use_qk_l2norm_in_kernel, scale, chunk_size, profile),
         Precisions(state, operands, accumulate, inverse, inverse_method, product, flush_subnormals),
         None if dtype is None else dtype_name(dtype),
+        with_state,
         with_stages,
     )
 
@@ -80,7 +82,7 @@ def gated_delta_rule(
         dtype: The output's; q's by default.
         initial_state, use_qk_l2norm_in_kernel, cu_seqlens, scale, profile: As in the twin.
     """
-    out, state, _ = _simulate(GdnInputs(q, k, v, g, beta), False, **plan)
+    out, state, _ = _simulate(GdnInputs(q, k, v, g, beta), bool(output_final_state), False, **plan)
     return on_device_of(q, out), on_device_of(q, state) if output_final_state else None
 
 
@@ -101,5 +103,5 @@ def gated_delta_rule_stages(
         delta   [C, V]  u - w S
         state   [K, V]  S after the chunk
     """
-    _, _, stages = _simulate(GdnInputs(q, k, v, g, beta), True, **plan)
+    _, _, stages = _simulate(GdnInputs(q, k, v, g, beta), False, True, **plan)
     return {name: on_device_of(q, x) for name, x in stages.items()}

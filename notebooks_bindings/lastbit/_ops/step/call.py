@@ -72,7 +72,7 @@ def gdn_decode_step(
     scale: float | None = None,
     softplus: str = "log1p",
     lower_bound: float | None = None,
-    beta_scale: float = 1.0,
+    beta_factor: float = 1.0,
     eps: float = 1e-6,
     activation: str = "silu",
     rounding: str = "step",
@@ -92,7 +92,7 @@ def gdn_decode_step(
         state: [slots, Hv, K, V].
         state_indices: Each row's slot in both states. Without it there are B slots.
         conv_weight, conv_bias: [C, taps] and [C], as in `causal_conv1d_update`.
-        A_log, dt_bias, softplus, lower_bound, beta_scale: As in `gdn_gates`.
+        A_log, dt_bias, softplus, lower_bound, beta_factor: As in `gdn_gates`.
         scale, state_layout, state_dtype, padding_slot: As in `recurrent_gated_delta_rule`.
         norm_weight, eps, activation, rounding: As in `gated_rms_norm`.
         profile: "hf-5.17-hopper" or "invariant-1".
@@ -107,7 +107,7 @@ def gdn_decode_step(
     return dispatch.call(
         STEP,
         inputs,
-        GateOptions(softplus, lower_bound, beta_scale),
+        GateOptions(softplus, lower_bound, beta_factor),
         GatedNormOptions(eps, activation, rounding, profile),
         RuleOptions(scale, state_layout, dtype_name(state_dtype, "state_dtype"), padding_slot),
     )

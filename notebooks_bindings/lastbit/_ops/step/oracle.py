@@ -43,7 +43,7 @@ def gdn_decode_step(
     scale: float | None = None,
     softplus: str = "log1p",
     lower_bound: float | None = None,
-    beta_scale: float = 1.0,
+    beta_factor: float = 1.0,
     eps: float = 1e-6,
     activation: str = "silu",
     rounding: str = "step",
@@ -60,7 +60,7 @@ def gdn_decode_step(
     mixed = causal_conv1d(x[..., None], conv_weight, conv_bias, state=conv_state, progress=progress)
     q, k, v = split_heads(mixed, state)
     g, beta = gdn_gates(
-        *(a, b, A_log, dt_bias), softplus=softplus, lower_bound=lower_bound, beta_scale=beta_scale
+        *(a, b, A_log, dt_bias), softplus=softplus, lower_bound=lower_bound, beta_factor=beta_factor
     )
     out, new_state = gated_delta_rule(
         *(q, k, v, g[:, None], beta[:, None], state),

@@ -35,7 +35,7 @@ def eager_step(
 
     mixed = eager_update(x[..., None], conv_state, rest["conv_weight"], rest["conv_bias"])
     g, beta = eager_gates(
-        a, b, **given("A_log", "dt_bias", "softplus", "lower_bound", "beta_scale")
+        a, b, **given("A_log", "dt_bias", "softplus", "lower_bound", "beta_factor")
     )
     out, new_state = eager_decode(
         *oracle.split_heads(mixed, state),
@@ -129,7 +129,7 @@ _MODE = Mode(
         Recorded({"heads": 2, "head_size": 64, "width": 3}),
         *(Recorded(_GROUPED | {"dtype": dtype}) for dtype in DTYPES),
         *(Recorded(_GROUPED | {"dtype": dtype, "with_bias": True}) for dtype in DTYPES),
-        Recorded({"heads": 6, "key_heads": 2}, {"beta_scale": 2.0, "eps": 1e-5}),
+        Recorded({"heads": 6, "key_heads": 2}, {"beta_factor": 2.0, "eps": 1e-5}),
         Recorded({"channel_gates": True}, _KIMI),
         Recorded({"channel_gates": True}, _KIMI | {"lower_bound": -5.0}),
     ],

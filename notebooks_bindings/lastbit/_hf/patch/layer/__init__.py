@@ -25,7 +25,7 @@ from .conv import Conv, ConvUpdate
 from .gates import ChannelGates, ForgetGate, Gates
 from .heads import Heads
 from .modules import Prototype
-from .norms import GatedNorm, HeadNorm, Norm, is_norm
+from .norms import GatedNorm, HeadNorm, is_norm
 from .op_swap import Policy
 from .rewrite_attention import AttentionSites, attention_layer
 from .rewrite_gdn import (
@@ -45,7 +45,7 @@ from .watching import Watching
 __all__ = ["POLICIES", "Layers", "Policy"]
 
 Made = TypeVar("Made")
-SomeNorm = TypeVar("SomeNorm", bound=Norm)
+SomeNorm = TypeVar("SomeNorm", bound=GatedNorm | HeadNorm)
 
 
 POLICIES: "WeakKeyDictionary[Module, Policy]" = WeakKeyDictionary()
@@ -85,7 +85,7 @@ class Layers:
         """`departs` says that the rule's arithmetic is not the model's own."""
         self.policy, self.undo, self.departs = policy, undo, departs
         self.made: dict[tuple[object, ...], Foreign] = {}
-        self.norms: dict[Module, Norm] = {}
+        self.norms: dict[Module, GatedNorm | HeadNorm] = {}
 
     def additions(
         self, module: Module, forward: FunctionType | None, scope: Callable[[], Keywords]
@@ -149,7 +149,7 @@ class Layers:
         return swap
 
     def _attention_layer(self, layer: Module, sites: AttentionSites, scope: Keywords) -> Heads:
-        q, k = (self._norm(HeadNorm, getattr(layer, x, None)) for x in sites[:2])
+        q, k = (self._norm(HeadNorm, getattr(layer, x, None)) for x in (sites.q_norm, sites.k_norm))
         if q is None or q is not k or sites.rope not in scope:
             raise StaysEager("q and k do not have the same RMS norm")
         return self._shared(Heads, q, scope[sites.rope], sites.transposed)
@@ -186,7 +186,7 @@ class Layers:
         return self._shared(GdnLayer, ops, step, policy, key=key)
 
     def _gates(self, layer: Module, forward: FunctionType, sites: GdnSites) -> dict[float, Gates]:
-        scales = (1.0, sites.beta_scale)
+        scales = (1.0, sites.beta_factor)
         if not sites.has_gates:
             self._leave(forward, "its gates are not made in a known way")
         elif isinstance(module := getattr(layer, sites.forget_gate, None), Module):

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from lastbit import _core
-from lastbit._base.foreign import Foreign, Function, Keywords
+from lastbit._base.foreign import Function, Keywords
 from lastbit._ops.conv.call import ConvInputs
 
 from ..sketch import Order
 from ..swap import package_within
-from .op_swap import OpSwap, Policy
+from .op_swap import Launched, OpSwap, Policy
 from .operators import Tensors
 
 
@@ -21,7 +21,7 @@ def _in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> T
     return functional.conv1d(x, weight[:, None], bias, padding=padding, groups=len(weight))
 
 
-class _Convolution(OpSwap):
+class _Convolution(OpSwap[None]):
     op = "causal_conv1d"
     names: tuple[str, ...]
     """Of the function's first parameters, which are its tensors."""
@@ -47,7 +47,10 @@ class _Convolution(OpSwap):
                 return f"it has {name}"
         return ""
 
-    def tensors_in(self, args: Sequence[Foreign], keywords: Keywords) -> Tensors | None:
+    def choices(self) -> list[None]:
+        return [None]
+
+    def tensors_in(self, args: Sequence[object], keywords: Keywords) -> Tensors | None:
         """Those of a call, or None if it has to stay with the model's function."""
         given = self.named(args, keywords)
         tensors = [given.get(name) for name in self.names]
@@ -83,7 +86,7 @@ class Conv(_Convolution):
         sums = _in_torch(x.to(weight.dtype), weight, bias, weight.shape[1] - 1)
         return [functional.silu(sums[:, :, : x.shape[2]]).to(x.dtype)]
 
-    def kernel(self, options: None, *tensors: Tensor) -> tuple[Foreign, ...]:
+    def kernel(self, options: None, *tensors: Tensor) -> Launched:
         x, weight, bias = tensors
         return _core.causal_conv1d(ConvInputs(x, weight, bias, None, "silu"))
 
@@ -123,7 +126,7 @@ class ConvUpdate(_Convolution):
         out = functional.silu(_in_torch(window, weight, bias, 0)[:, :, -x.shape[2] :])
         return out.to(x.dtype), window[:, :, x.shape[2] :].to(state.dtype)
 
-    def kernel(self, options: None, *tensors: Tensor) -> tuple[Foreign, ...]:
+    def kernel(self, options: None, *tensors: Tensor) -> Launched:
         x, state, weight, bias = tensors
         state = state.clone()
         out, gap = _core.causal_conv1d(ConvInputs(x, weight, bias, state, "silu"))

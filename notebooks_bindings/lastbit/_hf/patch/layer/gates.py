@@ -7,30 +7,30 @@ from torch import Tensor
 from torch.nn import Module
 
 from lastbit import _core
-from lastbit._base.foreign import Foreign, Function
+from lastbit._base.foreign import Function
 from lastbit._ops.gates.call import GateInputs, GateOptions, in_torch
 
 from ..swap import StaysEager, title_of
 from .modules import Prototype
-from .op_swap import OpSwap, Policy
+from .op_swap import Launched, OpSwap, Policy
 from .operators import Tensors
 
 
-class Gates(OpSwap):
+class Gates(OpSwap[GateOptions]):
     """For a layer whose source has the expressions that `rewrite` knows. Its tensors are a, b,
     A_log and dt_bias."""
 
     op = "gdn_gates"
 
-    def __init__(self, forward: Function, policy: Policy, beta_scale: float) -> None:
+    def __init__(self, forward: Function, policy: Policy, beta_factor: float) -> None:
         super().__init__(forward, policy)
-        self.title, self.beta_scale = f"the gates in {title_of(forward)}", beta_scale
+        self.title, self.beta_factor = f"the gates in {title_of(forward)}", beta_factor
 
     def decay(self, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
         return -a_log.float().exp() * torch.nn.functional.softplus(a.float() + dt_bias)
 
     def beta(self, b: Tensor) -> Tensor:
-        return b.sigmoid() if self.beta_scale == 1 else b.sigmoid() * self.beta_scale
+        return b.sigmoid() if self.beta_factor == 1 else b.sigmoid() * self.beta_factor
 
     def inputs(self, *tensors: Tensor) -> GateInputs:
         return GateInputs(*tensors)
@@ -43,12 +43,12 @@ class Gates(OpSwap):
         return "BT", "BT", "", ""
 
     def choices(self) -> Iterable[GateOptions]:
-        return [GateOptions(beta_scale=self.beta_scale)]
+        return [GateOptions(beta_factor=self.beta_factor)]
 
     def formula(self, options: GateOptions, *tensors: Tensor) -> Tensors:
         return in_torch(self.inputs(*tensors), options)
 
-    def kernel(self, options: GateOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
+    def kernel(self, options: GateOptions, *tensors: Tensor) -> Launched:
         return _core.gdn_gates(self.inputs(*tensors), options)
 
 
@@ -94,9 +94,9 @@ class ChannelGates(Gates):
     """For a layer that takes g from a `ForgetGate`."""
 
     def __init__(
-        self, forward: Function, policy: Policy, beta_scale: float, module: ForgetGate
+        self, forward: Function, policy: Policy, beta_factor: float, module: ForgetGate
     ) -> None:
-        super().__init__(forward, policy, beta_scale)
+        super().__init__(forward, policy, beta_factor)
         self.module = module
 
     def decay(self, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
@@ -109,4 +109,4 @@ class ChannelGates(Gates):
     def choices(self) -> Iterable[GateOptions]:
         for bound in (None, *self.module.prototype.numbers()):
             for softplus in _core.choices["softplus"]:
-                yield GateOptions(softplus, bound, self.beta_scale)
+                yield GateOptions(softplus, bound, self.beta_factor)

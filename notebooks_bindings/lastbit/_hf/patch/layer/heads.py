@@ -1,21 +1,21 @@
 """An attention layer's norms of q and k, fused with its RoPE."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.nn import Module
 
 from lastbit import _core
 from lastbit._base.eager import body_of
-from lastbit._base.foreign import Foreign, Function
+from lastbit._base.foreign import Function
 from lastbit._ops.norm.operators import NormRopeInputs, NormRopeOptions, norm_rope_in_torch
 from lastbit._torch.state import tracked
 
 from ..rope_swap import RopeSwap
 from ..swap import Record, note
 from .norms import HeadNorm
-from .op_swap import OpSwap
+from .op_swap import Launched, OpSwap
 from .operators import Tensors
 from .reporting import report
 
@@ -27,7 +27,10 @@ class _Unnormed(NamedTuple):
     weight: Tensor
 
 
-class Heads(OpSwap):
+_Operand: TypeAlias = Tensor | _Unnormed
+
+
+class Heads(OpSwap[NormRopeOptions]):
     """What a rewritten attention layer calls. As an op, its tensors are q and k before their
     norms, their weights, cos and sin."""
 
@@ -51,7 +54,7 @@ class Heads(OpSwap):
         return self._by_heads(module(x))
 
     def rope(
-        self, function: Function, q: Foreign, k: Foreign, cos: Tensor, sin: Tensor
+        self, function: Function, q: _Operand, k: _Operand, cos: Tensor, sin: Tensor
     ) -> Sequence[Tensor]:
         if not (isinstance(q, _Unnormed) and isinstance(k, _Unnormed)):
             return self._rotated(function, q, k, cos, sin)
@@ -71,7 +74,7 @@ class Heads(OpSwap):
         return x.transpose(1, 2) if self.transposed else x
 
     def _rotated(
-        self, function: Function, q: Foreign, k: Foreign, cos: Tensor, sin: Tensor
+        self, function: Function, q: _Operand, k: _Operand, cos: Tensor, sin: Tensor
     ) -> Sequence[Tensor]:
         """By one op after the other, which has the same bits."""
         q, k = [
@@ -119,5 +122,5 @@ class Heads(OpSwap):
     def formula(self, options: NormRopeOptions, *tensors: Tensor) -> Tensors:
         return norm_rope_in_torch(self._inputs(*tensors), options)
 
-    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
+    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> Launched:
         return _core.norm_rope(self._inputs(*tensors), options)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from lastbit import _core
-from lastbit._base.foreign import Foreign, Function
+from lastbit._base.foreign import Function
 from lastbit._ops.norm.operators import (
     GatedNormInputs,
     GatedNormOptions,
@@ -18,7 +18,7 @@ from lastbit._ops.norm.operators import (
 )
 
 from .modules import Prototype, is_watched
-from .op_swap import OpSwap, Policy
+from .op_swap import Launched, OpSwap, Options, Policy
 from .operators import Tensors
 
 
@@ -31,7 +31,7 @@ def is_norm(module: object) -> bool:
     return tensors.keys() == {"weight"} and module.weight.ndim == 1
 
 
-class Norm(OpSwap):
+class Norm(OpSwap[Options]):
     """Its tensors are the arguments of the module's `forward`, and then the weight."""
 
     arguments: int
@@ -43,7 +43,7 @@ class Norm(OpSwap):
         """What the module's class gets."""
 
     def _forward(self) -> Function:
-        def forward(module: Module, *args: Tensor, **keywords: Tensor) -> Foreign:
+        def forward(module: Module, *args: Tensor, **keywords: Tensor) -> Tensor:
             tensors = (*args, module.weight)
             if keywords or len(args) != self.arguments:
                 reason = "its arguments are not those of a known form"
@@ -70,7 +70,7 @@ class Norm(OpSwap):
         return [*["TBH"[: x.ndim - 1] for x in tensors[:-1]], ""]
 
 
-class GatedNorm(Norm):
+class GatedNorm(Norm[GatedNormOptions]):
     op, arguments = "gated_rms_norm", 2
 
     def choices(self) -> Iterable[GatedNormOptions]:
@@ -81,11 +81,11 @@ class GatedNorm(Norm):
     def formula(self, options: GatedNormOptions, *tensors: Tensor) -> Tensors:
         return [gated_in_torch(GatedNormInputs(*tensors), options)]
 
-    def kernel(self, options: GatedNormOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
+    def kernel(self, options: GatedNormOptions, *tensors: Tensor) -> Launched:
         return _core.gated_rms_norm(GatedNormInputs(*tensors), options)
 
 
-class HeadNorm(Norm):
+class HeadNorm(Norm[NormRopeOptions]):
     """The norm of q or k by itself, for calls in which it cannot be fused with RoPE. It is
     `norm_rope` with tables of no entries."""
 
@@ -102,6 +102,6 @@ class HeadNorm(Norm):
     def formula(self, options: NormRopeOptions, *tensors: Tensor) -> Tensors:
         return norm_rope_in_torch(self._inputs(*tensors), options)[:1]
 
-    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> tuple[Foreign, ...]:
+    def kernel(self, options: NormRopeOptions, *tensors: Tensor) -> Launched:
         out, _, gap = _core.norm_rope(self._inputs(*tensors), options)
         return out, gap

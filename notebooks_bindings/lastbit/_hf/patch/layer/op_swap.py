@@ -9,12 +9,12 @@ The backward pass runs the model's own code again, so the gradients are eager's 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import torch
 
 from lastbit._base.arrays import Tensor
-from lastbit._base.foreign import Foreign, Keywords
+from lastbit._base.foreign import Keywords
 from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._torch import autograd, library
 from lastbit._torch.state import tracked
@@ -35,6 +35,9 @@ from .seeded import same_bits, seeded_like, small_shape
 
 Listener: TypeAlias = Callable[[str, Keywords, Keywords, dict[str, Tensor]], None]
 """Takes an op's name, its inputs, its options and its results."""
+Launched: TypeAlias = tuple[Tensor | str, ...]
+"""A kernel's results, and then why the call is outside the envelope, if it is."""
+Options = TypeVar("Options")
 
 LAYER_OPS = ("causal_conv1d", "gdn_gates", "gated_rms_norm", "norm_rope", "gdn_decode_step")
 _MOST_SHAPES = 1024
@@ -55,8 +58,9 @@ class Policy:
         return self.profile == INVARIANT
 
 
-class Proof(NamedTuple):
-    options: Foreign
+@dataclass(frozen=True)
+class Proof(Generic[Options]):
+    options: Options
     orders: tuple[Order, ...]
     """How eager's results lie in memory."""
 
@@ -77,14 +81,14 @@ def _in_order(y: Tensor, order: Order) -> Tensor:
     return laid_out(y, order, y.device)
 
 
-class OpSwap(Swap):
+class OpSwap(Swap, Generic[Options]):
     """Stands in for one of a layer's ops. Each method of the first group takes the op's tensors,
     parameters included, and changes none of them."""
 
     def __init__(self, function: Callable[..., object], policy: Policy) -> None:
         super().__init__(function, function, policy.record)
         self.policy = policy
-        self.by_shape: dict[tuple[object, ...], Proof] = {}
+        self.by_shape: dict[tuple[object, ...], Proof[Options]] = {}
 
     def eager(self, *tensors: Tensor) -> Tensors:
         """By the model's own code."""
@@ -94,16 +98,15 @@ class OpSwap(Swap):
         """As `seeded_like` takes them."""
         raise NotImplementedError
 
-    def choices(self) -> Iterable[Foreign]:
+    def choices(self) -> Iterable[Options]:
         """The options that the op may have."""
-        return [None]
+        raise NotImplementedError
 
-    def formula(self, options: Foreign, *tensors: Tensor) -> Tensors:
+    def formula(self, options: Options, *tensors: Tensor) -> Tensors:
         """The kernel's arithmetic, in torch's operators."""
         raise NotImplementedError
 
-    def kernel(self, options: Foreign, *tensors: Tensor) -> tuple[Foreign, ...]:
-        """The results, and then why the call is outside the envelope, if it is."""
+    def kernel(self, options: Options, *tensors: Tensor) -> Launched:
         raise NotImplementedError
 
     def unserved(self, reason: str, tensors: Tensors) -> Tensors:
@@ -163,15 +166,15 @@ class OpSwap(Swap):
             return self.unserved(str(refusal), tensors)
 
     def run(self, tensors: Tensors) -> Tensors:
-        options, orders = self.proof(tensors)
-        results = self.arranged(self._launch(options, tensors), orders)
+        proof = self.proof(tensors)
+        results = self.arranged(self._launch(proof.options, tensors), proof.orders)
         self.count()
         return results
 
     def count(self) -> None:
         self.record.count(self.op)
 
-    def _launch(self, options: Foreign, tensors: Tensors) -> Tensors:
+    def _launch(self, options: Options, tensors: Tensors) -> Tensors:
         try:
             *results, gap = self.launch(self.kernel, options, *tensors, count=False)
         except (TypeError, ValueError) as error:
@@ -180,7 +183,7 @@ class OpSwap(Swap):
             raise StaysEager(f"it is outside the envelope: {gap}")
         return results
 
-    def proof(self, tensors: Tensors) -> Proof:
+    def proof(self, tensors: Tensors) -> Proof[Options]:
         """That the kernel may serve this call, or StaysEager."""
         key = layout_key(tensors)
         if (found := self.by_shape.get(key)) is None:
@@ -190,18 +193,18 @@ class OpSwap(Swap):
             self.by_shape[key] = found
         return found
 
-    def options(self, tensors: Tensors) -> Foreign:
+    def options(self, tensors: Tensors) -> Options:
         """Those that make lastbit's op the model's, whether or not it may be served."""
         return self._tested(tensors, with_kernel=False).options
 
-    def _tested(self, tensors: Tensors, with_kernel: bool) -> Proof:
+    def _tested(self, tensors: Tensors, with_kernel: bool) -> Proof[Options]:
         axes, device = self.axes(*tensors), tensors[0].device
         kind = [
             x if x is None else (x.dtype, x.device, order_of(x), small_shape(x, letters, True))
             for x, letters in zip(tensors, axes, strict=True)
         ]
 
-        def self_test() -> Proof:
+        def self_test() -> Proof[Options]:
             calls = seeded_like(tensors, axes, True)[:1] + seeded_like(tensors, axes, False)
             proof, expected = self._identify(calls)
             if with_kernel:
@@ -213,7 +216,7 @@ class OpSwap(Swap):
 
         return self.tested((with_kernel, *kind), self_test, device, None)
 
-    def _identify(self, calls: list[Tensors]) -> tuple[Proof, list[Tensors]]:
+    def _identify(self, calls: list[Tensors]) -> tuple[Proof[Options], list[Tensors]]:
         try:
             expected = [self.eager(*call) for call in calls]
             orders = tuple(map(order_of, expected[0]))

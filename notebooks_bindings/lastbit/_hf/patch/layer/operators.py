@@ -5,12 +5,12 @@ a graph, gradients are row-major.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
 from lastbit._base.arrays import Tensor
-from lastbit._base.foreign import Foreign
 from lastbit._torch import library
 from lastbit._torch.operator import Derivative, Operator
 
@@ -25,8 +25,9 @@ class Server(Protocol):
     def gradients(self, tensors: Tensors, upstream: Tensors) -> list[Tensor | None]: ...
 
 
-def no_autocast(x: Tensor) -> Foreign:
-    return torch.autocast(x.device.type, enabled=False)
+def no_autocast(x: Tensor) -> AbstractContextManager[object]:
+    context: AbstractContextManager[object] = torch.autocast(x.device.type, enabled=False)
+    return context
 
 
 class Slots(NamedTuple):

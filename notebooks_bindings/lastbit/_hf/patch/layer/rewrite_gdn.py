@@ -30,7 +30,7 @@ class GdnSites(NamedTuple):
     has_gates: bool
     forget_gate: str
     """The module that makes g, as in KDA; empty if the layer's own code does."""
-    beta_scale: float
+    beta_factor: float
     norm: str
     any_layout: bool
     """Nothing but the rule reads the convolution's result, so its layout is free."""
@@ -187,7 +187,7 @@ class _GdnLayer:
             convolutions=_reroute_convolutions(tree),
             has_gates=self.has_gates,
             forget_gate="".join(child_called(x.value, 1) for x in self.forget_gates),
-            beta_scale=2.0 if self.doublings else 1.0,
+            beta_factor=2.0 if self.doublings else 1.0,
             norm=child_called(self.norm, 2) if self.norm else "",
             any_layout=not self.conv_readers,
             one_step=in_a_step is not None,

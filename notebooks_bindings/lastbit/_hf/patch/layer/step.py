@@ -6,7 +6,7 @@ as the kernel needs it, the ops run one by one after all, and fill those tensors
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lastbit import _core
 from lastbit._base.foreign import Foreign, Function, Keywords
-from lastbit._ops.gates.call import GateInputs
+from lastbit._ops.gates.call import GateInputs, GateOptions
 from lastbit._ops.gdn.records import GdnInputs, GdnOptions
-from lastbit._ops.norm.operators import GatedNormInputs
+from lastbit._ops.norm.operators import GatedNormInputs, GatedNormOptions
 from lastbit._ops.step.call import RuleOptions, StepInputs
 from lastbit._torch.state import mark_written
 
@@ -35,11 +35,13 @@ from .stretch import Beta, Decay, GdnOps, Repeated, Stretch, grouped
 _RULE = RuleOptions(None, "kv", "float32", -1)
 _BATCHED = ("B",) * 6 + ("",) * 6
 """The axes of `StepInputs`, for a self-test."""
+_Options = tuple[GateOptions, GatedNormOptions]
+_Heads: TypeAlias = Tensor | Repeated
 
 
 class _RuleCall(NamedTuple):
     swap: GdnSwap
-    heads: tuple[Foreign, Foreign, Tensor]
+    heads: tuple[_Heads, _Heads, Tensor]
     """q, k and v, as the layer passed them."""
     keywords: Keywords
     out: Tensor
@@ -71,21 +73,21 @@ class Step(Swap):
         self.overwritten = WeakTensorKeyDictionary()
         """The states that their cache was seen to overwrite with the next. Only these are updated
         in place, so the first step of a generation takes four launches."""
-        self.by_shape: dict[tuple[object, ...], tuple[Foreign, Foreign]] = {}
+        self.by_shape: dict[tuple[object, ...], _Options] = {}
 
-    def kernel(self, inputs: StepInputs, options: tuple[Foreign, Foreign]) -> Tensor:
+    def kernel(self, inputs: StepInputs, options: _Options) -> Tensor:
         return _core.gdn_decode_step(inputs, *options, _RULE)[0]
 
-    def test(self, like: StepInputs, options: tuple[Foreign, Foreign], update: ConvUpdate) -> None:
+    def test(self, like: StepInputs, options: _Options, update: ConvUpdate) -> None:
         """Holds the kernel to the four kernels that it stands for."""
         gate_options, norm_options = options
 
         def self_test() -> None:
             for tensors in seeded_like(like, _BATCHED, False)[:2]:
                 x = StepInputs(*tensors)
-                mixed, conv_state, _ = update.kernel(
-                    None, x.x[..., None], x.conv_state, x.conv_weight, x.conv_bias
-                )
+                conv = (x.x[..., None], x.conv_state, x.conv_weight, x.conv_bias)
+                mixed: Tensor
+                mixed, conv_state, _ = update.kernel(None, *conv)
                 values = x.z[0].numel()
                 keys = (x.x.shape[1] - values) // 2
                 q, k, v = mixed[:, None, :, 0].split([keys, keys, values], 2)
@@ -161,7 +163,7 @@ class Stepping(Stretch):
         return super().read(x)
 
     def rule(
-        self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
+        self, function: Function, q: _Heads, k: _Heads, v: Tensor, /, **keywords: Foreign
     ) -> Foreign:
         self.state = keywords.get("initial_state")
         is_next = bool(self.conv) and self.call is None
@@ -176,9 +178,7 @@ class Stepping(Stretch):
         self._catch_up()
         return super().rule(function, q, k, v, **keywords)
 
-    def _can_wait(
-        self, swap: GdnSwap, q: Foreign, k: Foreign, v: Tensor, keywords: Keywords
-    ) -> bool:
+    def _can_wait(self, swap: GdnSwap, q: _Heads, k: _Heads, v: Tensor, keywords: Keywords) -> bool:
         if not (isinstance(keywords["g"], Decay) and isinstance(keywords["beta"], Beta)):
             return False
         if not swap.has_step(self.step.policy.profile, keywords):
@@ -217,7 +217,7 @@ class Stepping(Stretch):
         if not whole or x.shape[-1] != out.shape[-1] or gate.shape != x.shape:
             raise StaysEager("the norm does not take the rule's output head by head")
         g, beta, state = (call.keywords[name] for name in ("g", "beta", "initial_state"))
-        gates = self.ops.gates[beta.scale]
+        gates = self.ops.gates[beta.factor]
         of_gates, of_norm = (g.a, beta.b, g.a_log, g.dt_bias), (x, gate, module.weight)
         tensors = (*self.conv, *of_gates, *of_norm, state)
         if reason := step.failure or norm.refusal(tensors):
@@ -239,11 +239,12 @@ class Stepping(Stretch):
 
     def _require_the_rule(self, call: _RuleCall, gates: Gates, of_gates: Tensors) -> None:
         """That it would be served if it were called by itself."""
-        q, k, times = grouped(*call.heads[:2])
+        query, key, v = call.heads
+        q, k, times = grouped(query, key)
         a, b, _, _ = gates.inputs(*of_gates)
         g, beta = a.new_empty(a.shape, dtype=torch.float32), b.new_empty(b.shape)
         state = call.keywords["initial_state"]
-        call.swap.require_parity(Call(q, k, call.heads[2], g, beta, state, True, True, 64, times))
+        call.swap.require_parity(Call(q, k, v, g, beta, state, True, True, repeats=times))
 
     def _inputs(
         self, call: _RuleCall, gates: Gates, of_gates: Tensors, of_norm: Tensors

@@ -29,7 +29,7 @@ class Decay(NamedTuple):
 
 class Beta(NamedTuple):
     b: Tensor
-    scale: float
+    factor: float
 
 
 class Repeated(NamedTuple):
@@ -126,7 +126,7 @@ class Stretch:
         return self.b
 
     def gates(self, g: Decay, beta: Beta) -> Tensors:
-        return self.ops.gates[beta.scale].apply(g.a, beta.b, g.a_log, g.dt_bias)
+        return self.ops.gates[beta.factor].apply(g.a, beta.b, g.a_log, g.dt_bias)
 
     def read(self, x: Foreign) -> Foreign:
         """The true value of anything that the layer's code holds."""
@@ -144,11 +144,17 @@ class Stretch:
         elif isinstance(waiting, Beta):
             if self.g is None:  # otherwise the reason for g holds for both
                 self.ops.gates[1.0].refuse("beta is needed without g")
-            self.b = self.ops.gates[waiting.scale].beta(waiting.b)
+            self.b = self.ops.gates[waiting.factor].beta(waiting.b)
         return self.g if isinstance(x, Decay) else self.b
 
     def rule(
-        self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
+        self,
+        function: Function,
+        q: Tensor | Repeated,
+        k: Tensor | Repeated,
+        v: Tensor,
+        /,
+        **keywords: Foreign,
     ) -> Foreign:
         keywords["g"], keywords["beta"] = self._gate(keywords["g"]), self._gate(keywords["beta"])
         q, k, times = grouped(q, k)

@@ -8,7 +8,7 @@ from lastbit._base.foreign import Foreign, Function, Keywords
 from .conv import Conv, ConvUpdate
 from .operators import Tensors
 from .reporting import report
-from .stretch import Beta, Decay, GdnOps, Stretch
+from .stretch import Beta, Decay, GdnOps, Repeated, Stretch
 
 
 class Watching(Stretch):
@@ -40,13 +40,19 @@ class Watching(Stretch):
     def gates(self, g: Decay, beta: Beta) -> Tensors:
         self._note_sizes(beta.b)
         results = super().gates(g, beta)
-        swap, tensors = self.ops.gates[beta.scale], (g.a, beta.b, g.a_log, g.dt_bias)
+        swap, tensors = self.ops.gates[beta.factor], (g.a, beta.b, g.a_log, g.dt_bias)
         inputs = swap.inputs(*tensors)._asdict()
         report(swap, tensors, inputs, {"g": results[0], "beta": results[1]})
         return results
 
     def rule(
-        self, function: Function, q: Foreign, k: Foreign, v: Tensor, /, **keywords: Foreign
+        self,
+        function: Function,
+        q: Tensor | Repeated,
+        k: Tensor | Repeated,
+        v: Tensor,
+        /,
+        **keywords: Foreign,
     ) -> Foreign:
         self._note_sizes(v)
         return super().rule(function, q, k, v, **keywords)
@@ -76,7 +82,7 @@ class Watching(Stretch):
         return out
 
 
-def _tensors_of(swap: Conv | ConvUpdate, args: Foreign, keywords: Keywords) -> Tensors:
+def _tensors_of(swap: Conv | ConvUpdate, args: tuple[object, ...], keywords: Keywords) -> Tensors:
     given = swap.named(args, keywords)
     if reason := swap.strangeness(given):
         swap.record.warn_once(f"lastbit.capture leaves out {swap.title}: {reason}")

@@ -132,7 +132,7 @@ class GdnGates(SimpleOp):
         return "bt" if self.tries("channel_gates") else super().shrinkable(trial)
 
     def _through(self, gates: Function, trial: Trial, **options: Foreign) -> Arrays:
-        options["beta_scale"] = number_in(self.declared, "beta_factor")
+        options["beta_factor"] = number_in(self.declared, "beta_factor")
         options["lower_bound"] = number_in(self.declared, "lower_bound") or None
         return named(gates(**without_upstream(trial.inputs), **options), self.outputs)
 

@@ -14,7 +14,7 @@ from lastbit._base.profiles import DEFAULT_PROFILE
 from lastbit._ops.gates.call import gdn_gates
 from lastbit._ops.gdn.call import GdnInputs, GdnOptions
 from lastbit._ops.gdn.spec import GDN
-from lastbit._ops.tables.hf_config import ConfigLike, count, text_model
+from lastbit._ops.tables.hf_config import ConfigLike, count, text_model, without_nulls
 from lastbit.checker._op import SHARED_FEATURES, Inquiry, Label, Need, Op, named
 from lastbit.checker._ops import pools
 from lastbit.checker._readings import Alternative, Fit, Reading
@@ -151,6 +151,10 @@ class GatedDeltaRule(Op):
     def like(cls, config: ConfigLike) -> dict[str, object]:
         fields = text_model(config).fields
         keys = ("key_head_dim", "value_head_dim", "num_value_heads", "num_key_heads")
+        kda = without_nulls("like: linear_attn_config", fields.get("linear_attn_config", {}))
+        fields |= {f"linear_{key}": x for key, x in kda.items()}
+        if "linear_num_heads" in fields:  # a KDA model has one head size, and no grouped heads
+            keys = ("head_dim", "head_dim", "num_heads", "num_heads")
         k, v, hv, hk = (count(f"like: linear_{key}", fields.get(f"linear_{key}")) for key in keys)
         return {"sizes": [(k, v)], "heads": (hv, hk)}
 
@@ -344,7 +348,8 @@ class GatedDeltaRule(Op):
         return case | {name: case[name].astype(np.float32) for name in wide}
 
     def _simulated(self, trial: Trial, keywords: Arrays, dtype: str) -> Arrays:
-        out, state = simulate.gated_delta_rule(**keywords, output_final_state=True, dtype=dtype)
+        asked = trial.inputs.get("output_final_state", True)  # FLA's bits depend on it
+        out, state = simulate.gated_delta_rule(**keywords, output_final_state=asked, dtype=dtype)
         return in_kernel_form(trial.inputs, self.declared, out, state)
 
     def _baseline(self, trial: Trial, plan: baselines.Plan) -> Arrays:
@@ -401,7 +406,7 @@ class GatedDeltaRule(Op):
         indexed = any(trial.inputs.get(name) is not None for name in self.read_only)
         if trial.layout != "dense" or indexed or trial.backward:
             return False
-        if in_pieces and plan["rule"] == "chunked":
+        if in_pieces and (plan["rule"] == "chunked" or "output_final_state" in trial.inputs):
             return False
         return not self._gap(self._for_twins(trial), **plan)
 

@@ -33,10 +33,10 @@ ROUNDING = ("rounding", "round_tables", "backward", "grad_zeros")
 """Those that only decide the bits."""
 
 
-def head_axis_of(inputs: Arrays) -> Foreign:
+def head_axis_of(inputs: Arrays) -> int | None:
     """`unsqueeze_dim`, once a case without a batch axis has been given one."""
-    axis = inputs.get("unsqueeze_dim")
-    return axis + 1 if axis in (0, 1) and inputs["cos"].ndim == 2 else axis
+    axis: int | None = inputs.get("unsqueeze_dim")
+    return axis + 1 if axis is not None and axis in (0, 1) and inputs["cos"].ndim == 2 else axis
 
 
 class Rope(Op):
@@ -111,6 +111,8 @@ class Rope(Op):
         size = fields.get("qk_rope_head_dim") or fields.get("head_dim")
         size = size or count("like: hidden_size", fields.get("hidden_size")) // heads
         key_heads = count("like: num_key_value_heads", fields.get("num_key_value_heads", heads))
+        if "num_key_value_heads" in model.nulls:
+            key_heads = heads
         return {"sizes": [(count("like: head_dim", size), width)], "heads": (heads, key_heads)}
 
     def factors(self) -> Iterable[Factor]:
