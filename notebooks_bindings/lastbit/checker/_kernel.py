@@ -250,6 +250,8 @@ class ThisProcess:
 
     def _far(self, trial: Trial) -> Reply:
         """The case as the last rows of a batch whose largest array passes 2^31 elements."""
+        if "state_indices" in trial.inputs:
+            return self._far_in_pool(trial)
         arrays = {
             name: x
             for name, x in trial.inputs.items()
@@ -259,6 +261,21 @@ class ThisProcess:
         far = {name: _layouts.behind_zeros(x, rows, self._device) for name, x in arrays.items()}
         results = self._op.invoke(self._fn, trial.inputs | far, trial)
         return Reply({name: x if x is None else x[rows:] for name, x in results.items()})
+
+    def _far_in_pool(self, trial: Trial) -> Reply:
+        """The case's states as the last slots of a pool that passes 2^31 elements."""
+        (name,) = self._op.writes(trial)
+        pool = trial.inputs[name]
+        slots = -(-_layouts.FAR // pool[0].size)
+        inputs = trial.inputs | {"state_indices": trial.inputs["state_indices"] + slots}
+        arguments = inputs | {
+            key: _layouts.place(x, "dense", self._device).array
+            for key, x in inputs.items()
+            if isinstance(x, np.ndarray)
+        }
+        arguments[name] = _layouts.behind_zeros(pool, slots, self._device)
+        results = self._op.invoke(self._fn, arguments, trial)
+        return Reply(results | {"final_state": results["final_state"][slots:]})
 
     def _with_gradients(self, arguments: Arrays, trial: Trial) -> Arrays:
         import torch

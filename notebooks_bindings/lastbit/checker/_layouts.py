@@ -101,10 +101,11 @@ def place(x: Array, layout: str, device: str | None) -> Placed:
 def behind_zeros(x: Array, rows: int, device: str | None) -> Array:
     """x as the last rows of an array that has `rows` rows of zeros before them."""
     shape = (rows + len(x), *x.shape[1:])
-    if device is None:
+    if device in (None, "cpu"):  # NumPy's zeros take no memory until they are touched
         whole = np.zeros(shape, x.dtype)
-    else:
-        x = to_torch(x.copy(), device)
-        whole = x.new_zeros(shape)
-    whole[rows:] = x
+        whole[rows:] = x
+        return whole if device is None else to_torch(whole, device)
+    last = to_torch(x.copy(), device)
+    whole = last.new_zeros(shape)
+    whole[rows:] = last
     return whole

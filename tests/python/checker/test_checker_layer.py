@@ -6,11 +6,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
 import lastbit as lb
 from lastbit._cli import main
+from lastbit.checker import _layouts
 from zoo import layer
 
 QUIET = {"save_to": False, "progress": False, "quick": True}
@@ -56,6 +58,38 @@ def test_other_bits_with_a_bias_are_not_eagers():
 
     verdict = lb.check("causal_conv1d", late_bias, dtypes="bfloat16", exact=True, **QUIET)
     assert [finding.name for finding in verdict.findings] == ["bits differ"]
+
+
+@pytest.mark.parametrize(
+    ("op", "fn", "pool"),
+    [
+        ("causal_conv1d", conv, "state"),
+        ("gated_delta_rule", lb.recurrent_gated_delta_rule, "initial_state"),
+    ],
+)
+def test_an_offset_into_a_large_pool_that_wraps_is_found(op, fn, pool, monkeypatch):
+    monkeypatch.setattr(_layouts, "FAR", 2**20)
+
+    def wrapping(*arrays, state_indices=None, **options):
+        if state_indices is not None:
+            wrapped = state_indices % (2**20 // options[pool][0].size)
+            options["state_indices"] = np.where(state_indices < 0, state_indices, wrapped)
+        return fn(*arrays, **options)
+
+    options = {"sizes": 16, "dtypes": "float32", "arrays": "numpy"} | QUIET
+    lb.check(op, wrapping, supports="state_pool", **options).assert_ok()
+    options["supports"] = ("state_pool", "large_offsets")
+    lb.check(op, fn, **options).assert_ok()
+    assert [x.name for x in lb.check(op, wrapping, **options).findings] == ["32-bit offsets"]
+
+
+def test_a_slot_that_is_cut_to_8_bits_is_found():
+    def narrow(x, weight, state=None, state_indices=None):
+        if state_indices is not None:
+            state_indices = state_indices.where(state_indices < 0, state_indices % 256)
+        return layer.conv()(x, weight, state=state, state_indices=state_indices)
+
+    assert lb.check("causal_conv1d", narrow, dtypes="bfloat16", **QUIET).exit_code == 1
 
 
 def test_a_config_gives_the_convolutions_channels():

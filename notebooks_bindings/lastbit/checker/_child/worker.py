@@ -1,6 +1,7 @@
 """Loads the kernel, and answers the checker's requests until it closes the channel."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -47,3 +48,4 @@ def main(descriptor: int) -> None:
             return
         while True:
             channel.send(host.call(channel.recv()))
+    gc.freeze()  # or the exit would spend most of a second collecting torch's objects

@@ -321,7 +321,8 @@ class Diagnosis:
 
         blamed = [condition.factor for condition in trigger.conditions]
         inquiry = Inquiry(outcome, miss, blamed, examination.reading, fits, examination.call)
-        if label := self.op.inspect(inquiry):
+        # Of a far case, the checker has seen only the last rows or slots.
+        if outcome.trial.layout != "far" and (label := self.op.inspect(inquiry)):
             return label
         if miss.output.startswith(GRADIENT):
             label = symptoms.gradient_label(examination, outcome)

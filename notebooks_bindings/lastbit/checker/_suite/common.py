@@ -67,7 +67,10 @@ def layouts(*more: Level, far: bool = True) -> Choice:
         *(strided(name, "inputs whose strides differ from one another") for name in MIXED_LAYOUTS),
     ]
     if far:
-        text, blame = "in rows that lie past 2^31 elements", Blame("indexing", "32-bit offsets")
+        text, blame = (
+            "in rows or slots that lie past 2^31 elements",
+            Blame("indexing", "32-bit offsets"),
+        )
         levels.append(Level("far", text, blame, ("large_offsets",), False, shows="64-bit offsets"))
     return Choice("layout", tuple(levels))
 

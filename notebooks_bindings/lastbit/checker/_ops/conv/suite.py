@@ -20,10 +20,12 @@ EXTRAS: tuple[Settings, ...] = (
     {"history": "state", "bias": "yes", "tokens": 1},
     {"history": "state", "dtype": "float32"},
     {"pool": "pool", "packing": "empty"},
-    {"pool": "pool", "rows": 64, "tokens": 1},
+    {"pool": "pool", "rows": 257, "tokens": 1},
+    {"pool": "pool", "layout": "far", "tokens": 1},
+    {"rows": 1025, "tokens": 1},
     {"size": "8192", "rows": 9, "tokens": 1},
     {"packing": "ragged", "rows": 2, "nan": "x"},
-    {"packing": "ragged", "rows": 64, "tokens": 8},
+    {"packing": "ragged", "rows": 257, "tokens": 8},
     {"backward": "yes", "bias": "yes"},
     {"backward": "yes", "values": "huge-x"},
     {"backward": "yes", "packing": "ragged"},
@@ -74,7 +76,9 @@ def allows(op: Op, s: Settings) -> bool:
         s["rows"] == 1 and (s["packing"] == "empty" or s["pool"] == "padded-pool"),
         s["pool"] != "none" and s["history"] == "none",
         with_state and (s["taps"] == "1" or s["backward"] == "yes"),
-        s["layout"] == "far" and (packed or with_state or s["bias"] == "yes"),
+        s["layout"] == "far"
+        and s["pool"] != "pool"
+        and (packed or with_state or s["bias"] == "yes"),
         step is not None and (packed or int(s["tokens"]) > _MAX_CALLS * step),
     )
     return not any(conflicts)

@@ -54,6 +54,7 @@ EXTRAS: tuple[Settings, ...] = (
     {"rows": 64, "heads": 16, "tokens": 1},
     {"rows": 1025, "heads": 1, "tokens": 1},
     {"rows": 257, "heads": 1, "tokens": 1, "state": "pool"},
+    {"layout": "far", "state": "pool", "tokens": 1},
     {"indices": "int64", "packing": "ragged", "tokens": 20},
     {"indices": "int64", "state": "pool", "tokens": 1},
     *({"layout": "column", "state": "pool", "tokens": n} for n in (1, 20)),
@@ -73,8 +74,8 @@ _ODD_SIZES: tuple[tuple[int, int], ...] = (
     (256, 256),
 )
 _ODD_SIZES += ((64, 128), (80, 80), (22, 13))
-_LENGTHS = (1, 2, 3, 4, 8, 15, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 192, 256, 257, 513, 1024)
-_LONG = (2048, 4096, 8192)
+_LENGTHS = (1, 2, 3, 4, 8, 15, 16, 17, 32, 33, 63, 64, 65, 127, 128, 129, 192, 256, 257, 513)
+_LONG = (1024, 2048, 4096, 8192)
 # The mean of -g. exp overflows FP16 past 11 and FP32 past 88, and vanishes from FP32 past -104.
 _DECAYS = {
     "zero": 0,
@@ -113,8 +114,8 @@ def _shapes(op: Op) -> Iterator[Factor]:
     yield Size(
         "tokens",
         "{} tokens",
-        usual=150,
-        ladder=_LENGTHS + _LONG[: 1 if longest < 8192 else None],
+        usual=83 if contract.quick else 150,
+        ladder=_LENGTHS + _LONG[: 0 if contract.quick else 2 if longest < 8192 else None],
         crossed=(3, 64, 65, 257, longest),
         blame=common.LONG_SEQUENCE,
         least=75,
@@ -282,6 +283,7 @@ def allows(op: Op, s: Settings) -> bool:
         pooled and (op.contract.token_multiple or s["final-state"] == "unasked"),
         s["indices"] == "int64" and not (packed or pooled),
         s["layout"] == "column" and not pooled,
+        s["layout"] == "far" and "padded" in str(s["state"]),
         s["packing"] == "empty-ends" and int(s["rows"]) < 3,
         (s["packing"] == "empty" or "padded" in str(s["state"])) and int(s["rows"]) < 2,
         s["packing"] == "fresh" and s["state"] != "none",
