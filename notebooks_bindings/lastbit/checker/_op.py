@@ -26,7 +26,7 @@ from ._readings import Alternative, Fit, Open, Reading
 from ._reference import Baseline, Miss, Reference
 from ._suite.common import MIXED_LAYOUTS
 from ._suite.factors import DRAW, Blame, Choice, Factor, Setting, Settings
-from ._suite.space import Space
+from ._suite.space import SMALL, Space
 from ._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
 
 
@@ -247,11 +247,9 @@ class Op(ABC):
         return trial
 
     def worth_more_calls(self, trial: Trial) -> bool:
-        """Whether to repeat a case or to cut it up. A quick check does so only with the user's, and
-        with ordinary ones that are no larger than `plain`."""
-        small = self.space.cost(trial.settings or {}) <= self.space.cost({})
-        telling = small and trial.family in ("ordinary", "user")
-        return trial.layout != "far" and (telling or not self.contract.quick)
+        """Whether to repeat a case or to cut it up. A quick check does so only with small ones."""
+        small = self.space.cost(trial.settings or {}) <= max(SMALL, self.space.cost({}))
+        return trial.layout != "far" and (small or not self.contract.quick)
 
     def left_out(self) -> dict[str, str]:
         """The features that no case of the suite tries, and why."""

@@ -91,7 +91,7 @@ def joined_table_with_v(
 
 
 def flat_heads(rotate: Rotate, q: Tensor, cos_sin: Tensor) -> Tensor:
-    """one tensor [B, S, H * D]; cos and sin are stacked in one table"""
+    """one tensor [B, T, H * D]; cos and sin are stacked in one table"""
     cos, sin = (cos_sin[i, : q.shape[1], 0, 0] for i in (0, 1))
     return single(rotate, q.unflatten(-1, (-1, cos.shape[-1])), cos, sin).flatten(-2)
 

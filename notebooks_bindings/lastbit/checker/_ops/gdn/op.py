@@ -242,6 +242,12 @@ class GatedDeltaRule(Op):
         if has_channel_gates(inputs):
             yield "channel_gates"
 
+    def worth_more_calls(self, trial: Trial) -> bool:
+        # A loop over tokens is slow, so a quick check has time only for the plainest cases.
+        small = self.space.cost(trial.settings or {}) <= self.space.cost({})
+        telling = small and trial.family in ("ordinary", "user")
+        return super().worth_more_calls(trial) and (telling or not self.contract.quick)
+
     def shrinkable(self, trial: Trial) -> str:
         whole_rows = any(trial.inputs.get(name) is not None for name in self.read_only)
         whole_heads = (
