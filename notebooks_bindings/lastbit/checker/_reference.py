@@ -286,7 +286,7 @@ class Reference:
             tokens = self.truth[name].shape[axes.index("t")]
             stop = tokens if stretch == last else start + self.op.stretch
             words.append(f"{noun}s {start}-{stop - 1}" if stop - start > 1 else f"{noun} {start}")
-        return "in " + ", ".join(words)
+        return "in " + ", ".join(words) if words else "as a whole"
 
     def _nan_miss(self, name: str, got: Array, wanted: Array) -> Miss:
         """A NaN may spread within its row and head, or move within its last axis. It may not vanish

@@ -232,7 +232,7 @@ def test_a_failure_is_shrunk_saved_and_replayed(tmp_path):
     (finding,) = check("gated_delta_rule", faulty, save_to=tmp_path / "failures").findings
     assert list((tmp_path / "failures").iterdir()) == [finding.path]
     batch, tokens, heads, _ = cases.load(finding.path).inputs["v"].shape
-    assert batch * heads <= 2
+    assert batch * heads < 4  # of the 8 in the plain case
     assert tokens <= 128
     assert replay(finding.path, faulty).parts["health"].status == "fail"
     assert replay(finding.path, gdn.plain).ok

@@ -136,6 +136,12 @@ def l2norm(x):
     return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
+def l2norm_of_two_epsilons(x):
+    """Its gradient is that of a norm with an epsilon of 1e-12."""
+    other = x * (x.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
+    return l2norm(x).detach() + (other - other.detach())
+
+
 def kernel(rule=chunked, *, work=torch.float32, norm=l2norm, tiled=False, cast=None, **plan):
     def fn(
         q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, scale=None
@@ -468,6 +474,7 @@ FAULTY = [
         changed(tensor_cores, v=partial(with_gradient, change=lambda x: 1.02 * x)),
         "backward: scaled gradient",
     ),
+    specimen("backward-epsilon", kernel(norm=l2norm_of_two_epsilons), "backward"),
     specimen(
         "norm-detached",
         kernel(norm=lambda x: x * (x.detach().square().sum(-1, keepdim=True) + 1e-6).rsqrt()),

@@ -72,6 +72,32 @@ def conv_update(x, weight, state, bias=None):
     return F.silu(y if bias is None else y + bias[:, None]).to(x.dtype)
 
 
+def conv_training(slip=None):
+    """It leaves its state alone, and returns the next."""
+
+    def fn(x, weight, bias=None, state=None, cu_seqlens=None):
+        if state is None:
+            return conv()(x, weight, bias, None, cu_seqlens)
+        if slip == "constant history":
+            state = with_gradient(state, torch.zeros_like)
+        new = state.clone()
+        y = conv()(x, weight, bias, new, cu_seqlens)
+        if slip == "short call" and x.shape[2] < weight.shape[1] - 1:
+            new = with_gradient(new, lambda grad: grad.roll(1, 2))
+        return y, new
+
+    return fn
+
+
+def conv_unseen_update(x, weight, state=None):
+    """Autograd sees the state being read, but not its update."""
+    new = None if state is None else state.clone()
+    y = conv()(x, weight, state=new)
+    if state is not None:
+        state.data.copy_(new)
+    return y
+
+
 def conv_masked(x, weight, cu_seqlens=None):
     """It multiplies by 0 what lies before a sequence's start, which does not stop a NaN."""
     tokens, taps = x.shape[2], weight.shape[1]
@@ -305,6 +331,8 @@ SOUND = [
         conv("narrow sums", padding=0),
         conventions={"state_length": "W-1", "padding_slot": 0},
     ),
+    of_conv("training", conv_training(), supports=("gradients", "state_gradients")),
+    of_conv("unseen-update", conv_unseen_update),
     of_conv("decode-only", conv_update, max_tokens=1),
     of_norm("wide", gated_norm(), supports=("eps", "float32_weights", "gradients")),
     of_norm("step", gated_norm("step"), **TRAINED),
@@ -363,6 +391,8 @@ FAULTY = [
     of_gates("spelled-out", gates("spelled out"), "backward", **TRAINED),
     of_conv("slot-0-pads", conv(padding=0), "convention: padding slot", lacks="padding"),
     of_conv("flipped-gradient", backward_of(conv(), 1, lambda x: x.flip(1)), "backward"),
+    of_conv("constant-history", conv_training("constant history"), "backward"),
+    of_conv("short-call-gradient", conv_training("short call"), "backward"),
     of_conv("padded-tail", conv("padded tail"), "carry: state"),
     of_conv("masked", conv_masked, "indexing: NaN spreads"),
     of_conv("flipped", conv("flipped"), "formula: taps reversed"),

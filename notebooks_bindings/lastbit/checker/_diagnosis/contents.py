@@ -135,8 +135,10 @@ class _Result:
             if examination.call and isinstance(x, np.ndarray) and x.dtype.kind not in "iub":
                 doubled = replace(trial, inputs=trial.inputs | {name: x + x})
                 true = expected_under(examination.op, doubled, examination.reading)
+                if self.name not in true:  # a reading gives no gradients
+                    break
                 got = examination.call(doubled).results.get(self.name)
-                after = _vector_factors(got, true.get(self.name, self.wanted))
+                after = _vector_factors(got, true[self.name])
                 power = 0 if after is None else np.median(np.log2(np.abs(after / factors)))
                 if abs(power) > 0.1:
                     text += f"; that factor goes as the size of {name} to the power {power:.2g}"

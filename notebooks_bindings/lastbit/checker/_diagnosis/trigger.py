@@ -129,7 +129,8 @@ class Bisection:
                 self.conditions.append(
                     Condition(name, usual.text, PART_OF_THE_OP, usual.blame, holds, usual.features)
                 )
-        conditions = sorted(self.conditions, key=lambda condition: condition.rank)
+        # Many a fault needs a second row, head or token, so another size says more of it.
+        conditions = sorted(self.conditions, key=lambda x: (x.rank, x.edge == 1))
         return Trigger(reduced, compact, self.current, conditions, untested)
 
     def _cost_without(self, name: str) -> float:

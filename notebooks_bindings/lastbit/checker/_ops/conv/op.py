@@ -1,6 +1,6 @@
 """The causal convolution, as the checker sees it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -13,7 +13,7 @@ from lastbit._base.foreign import Function, Keywords
 from lastbit._ops.conv.call import ConvInputs
 from lastbit._ops.conv.spec import CONV
 from lastbit._ops.tables.hf_config import ConfigLike
-from lastbit.checker._op import COutput, Inquiry, Label, Need, named
+from lastbit.checker._op import COutput, Inquiry, Label, Need, WrongReturnError, named
 from lastbit.checker._ops import activations, pools, simple
 from lastbit.checker._ops.gdn.op import GatedDeltaRule
 from lastbit.checker._ops.simple import SimpleOp, is_float, widened
@@ -21,11 +21,12 @@ from lastbit.checker._ops.terms import stacked
 from lastbit.checker._readings import Alternative, Fit, Reading
 from lastbit.checker._reference import UNIT_ROUNDOFF, Baseline
 from lastbit.checker._suite.factors import Factor, Settings
-from lastbit.checker._trial import UPSTREAM, Arrays, Outcome, Trial
+from lastbit.checker._trial import GRADIENT, UPSTREAM, Arrays, Outcome, Trial
 
 from . import suite
 
 _ACTIVATIONS = ("silu", "none")
+_FROM_STATE = UPSTREAM + "final_state"
 # entry, value, kind, name, text
 _SLIPS = (
     ("taps", "by tap", "indexing", "weight layout", "The weight's memory is read as [taps, C]"),
@@ -79,7 +80,7 @@ class CausalConv1d(SimpleOp):
     c_outputs = (COutput("out", "x"),)
     outputs = ("out",)
     positional = ("x", "weight")
-    differentiable = ("x", "weight", "bias")
+    differentiable = ("x", "weight", "bias", "state")
     read_only = ("weight", "bias", "cu_seqlens", "state_indices")
     letters = {
         **dict.fromkeys(("x", "out"), "b-t"),
@@ -114,6 +115,8 @@ class CausalConv1d(SimpleOp):
         "empty_sequences": Need.OPTIONAL,
         "other_widths": Need.PIECEMEAL,
         **simple.FEATURES,
+        "initial_state_gradients": Need.OPTIONAL,
+        "state_gradients": Need.OPTIONAL,
     }
     recipes = {"hf-hopper": "those of lastbit.causal_conv1d"}
     eager_recipes = ("hf-hopper",)
@@ -139,6 +142,13 @@ class CausalConv1d(SimpleOp):
 
     def draw(self, settings: Settings) -> Arrays:
         return suite.draw(self, settings)
+
+    def build(self, settings: Settings) -> Arrays:
+        case = super().build(settings)
+        if settings["upstream"] == "final-state":
+            state = case["state"]
+            case[_FROM_STATE] = self.random(settings, _FROM_STATE, state.shape, dtype=state.dtype)
+        return case
 
     def reach(self, trial: Trial) -> dict[str, int]:
         sizes = dict(zip(("rows", "channels", "tokens"), trial.inputs["x"].shape, strict=True))
@@ -173,7 +183,12 @@ class CausalConv1d(SimpleOp):
     def invoke(self, fn: Function, arguments: Arrays, trial: Trial) -> Arrays:
         """A decode kernel is fed in pieces, and always gets a state."""
         if not (step := self.contract.max_tokens):
-            return self._invoke_once(fn, arguments)
+            results = self._invoke_once(fn, arguments)
+            if _FROM_STATE in trial.inputs:
+                state = results["final_state"]
+                if state is arguments["state"] or not getattr(state, "requires_grad", False):
+                    raise WrongReturnError("it returns no new state that carries a gradient")
+            return results
         x, state, outs = arguments["x"], arguments.get("state"), []
         if state is None:
             shape = (*x.shape[:2], suite.state_length(self, arguments["weight"].shape[1]))
@@ -193,6 +208,11 @@ class CausalConv1d(SimpleOp):
         return named(
             returned if several else (returned, arguments["state"]), ("out", "final_state")
         )
+
+    def declines(self, feature: str, outcome: Outcome, call: Callable[[Trial], Outcome]) -> str:
+        if feature == "initial_state_gradients" and GRADIENT + "state" not in outcome.results:
+            return "no gradient reaches the state"
+        return super().declines(feature, outcome, call)
 
     def _sequences(
         self, inputs: Arrays, reading: Reading
@@ -245,23 +265,33 @@ class CausalConv1d(SimpleOp):
 
     def gradient_terms(self, trial: Trial) -> Arrays:
         inputs = trial.inputs
-        x, weight = widened(inputs["x"]), widened(inputs["weight"])
+        x, weight, state = widened(inputs["x"]), widened(inputs["weight"]), inputs.get("state")
         sums = self.model(trial, {**self.declared, "activation": "none"})["out"]
-        of_sums = inputs[UPSTREAM + "out"] * activations.slope(
-            self.declared["activation"], sums
-        ).sum(0)
-        offsets = inputs.get("cu_seqlens", np.array([0, x.shape[2]]))
-        place = np.arange(x.shape[2]) - offsets[:-1].repeat(np.diff(offsets))
-        of_x = []
-        of_weight: list[Array] = []
-        for lag, tap in enumerate(weight.T[::-1]):  # the last tap meets the current token
-            reached = of_sums * (place >= lag)
-            of_x.append(np.roll(reached, -lag, 2) * tap[:, None])
-            of_weight.insert(0, (reached * np.roll(x, lag, 2)).swapaxes(1, 2))
-        found = {"x": np.stack(of_x), "weight": stacked(weight, np.stack(of_weight, -1))}
+        slope = activations.slope(self.declared["activation"], sums).sum(0)
+        of_sums = inputs[UPSTREAM + "out"] * slope
+        channels, taps = weight.shape
+        history = np.zeros((1, channels, taps)) if state is None else widened(state)
+        kept = history.shape[2]
+        # An input has a term for each tap, and one for its place in the final state.
+        of_x, of_state = np.zeros((taps + 1, *x.shape)), np.zeros((taps + 1, *history.shape))
+        of_weight = np.zeros((taps, *x.shape))
+        for row, (place, _) in enumerate(self._sequences(inputs, self.declared)):
+            slot, tokens = 0 if state is None else row, x[place].shape[2]
+            line = np.concatenate([history[slot], x[place][0]], 1)
+            of_line = np.zeros((taps + 1, *line.shape))
+            for tap, start in enumerate(range(kept - taps + 1, kept + 1)):
+                met = np.s_[:, start : start + tokens]
+                of_line[tap][met] = of_sums[place][0] * weight[:, tap, None]
+                of_weight[tap][place] = of_sums[place] * line[met]
+            if _FROM_STATE in inputs:
+                of_line[taps, :, tokens:] = inputs[_FROM_STATE][slot]
+            of_state[:, slot] = of_line[..., :kept]
+            for whole, part in zip(of_x, of_line[..., kept:], strict=True):
+                whole[place] = part
+        found = {"x": of_x, "weight": stacked(weight, of_weight.transpose(1, 3, 2, 0))}
         if "bias" in inputs:
             found["bias"] = stacked(inputs["bias"], of_sums.swapaxes(1, 2))
-        return found
+        return found if state is None else found | {"state": of_state}
 
     def sound(self, trial: Trial) -> list[Baseline]:
         return [*super().sound(trial), partial(self._with_narrow_sums, trial)]

@@ -11,6 +11,8 @@ from lastbit.checker._suite import common
 from lastbit.checker._suite.factors import Blame, Choice, Factor, Level, Settings
 from lastbit.checker._trial import Arrays
 
+_WITH_STATE = ("state", "final-state")
+"""The levels of "upstream" that go with a state."""
 EXTRAS: tuple[Settings, ...] = (
     *({"pool": "pool", "tokens": n} for n in (2, 3, 4, 5)),
     *({"history": "state", "tokens": n} for n in (2, 3, 4, 5, 64, 129, 1024)),
@@ -30,6 +32,8 @@ EXTRAS: tuple[Settings, ...] = (
     {"backward": "yes", "values": "huge-x"},
     {"backward": "yes", "packing": "ragged"},
     {"backward": "yes", "layout": "transposed"},
+    *({"upstream": level, "tokens": n} for level in _WITH_STATE for n in (1, 2, 3, 4)),
+    {"upstream": "final-state", "packing": "ragged"},
 )
 
 _SHORT = (1, 3, 2, 5)
@@ -64,7 +68,16 @@ def factors(op: Op) -> Iterator[Factor]:
     yield Choice("packing", packing)
     text = "x as [B, T, C] in memory, as HF passes it"
     yield common.layouts(common.strided("transposed", text, "model_layout"))
-    yield from common.backward()
+    stateful = partial(Level, needs={"backward": "yes", "history": "state"})
+    to_state = ("gradients", "initial_state_gradients")
+    yield from common.backward(
+        stateful("state", "in the backward pass of a call with a state", features=to_state),
+        stateful(
+            "final-state",
+            "with a gradient of the final state",
+            features=(*to_state, "state_gradients"),
+        ),
+    )
     yield from simple.hard_values(["x"])
 
 
@@ -75,7 +88,9 @@ def allows(op: Op, s: Settings) -> bool:
         int(s["rows"]) > 1 and not packed and not op.tries("batches"),
         s["rows"] == 1 and (s["packing"] == "empty" or s["pool"] == "padded-pool"),
         s["pool"] != "none" and s["history"] == "none",
-        with_state and (s["taps"] == "1" or s["backward"] == "yes"),
+        with_state and s["taps"] == "1",
+        (with_state and s["backward"] == "yes") != (s["upstream"] in _WITH_STATE),
+        s["backward"] == "yes" and (s["pool"] != "none" or step is not None),
         s["layout"] == "far"
         and s["pool"] != "pool"
         and (packed or with_state or s["bias"] == "yes"),

@@ -25,8 +25,8 @@ EXTRAS: tuple[Settings, ...] = (
     {"backward": "yes", "packing": "ragged", "tokens": 70, "heads": 1},
     {"backward": "yes", "gates": "sum-112"},
     {"backward": "yes", "gates": "absent", "tokens": 70, "rows": 1},
-    {"backward": "yes", "norms": "large", "tokens": 70, "rows": 1},
-    {"backward": "yes", "zeros": "beta", "tokens": 70, "rows": 1},
+    *({"backward": "yes", "norms": x, "tokens": 70, "rows": 1} for x in ("large", "tiny")),
+    *({"backward": "yes", "zeros": x, "tokens": 70, "rows": 1} for x in ("beta", "all")),
     {"backward": "yes", "packing": "falling", "state": "none", "tokens": 70, "heads": 1},
     {"state": "none", "rows": 32, "tokens": 1},  # the results are proportional to beta
     {"state": "none", "beta": "small"},
@@ -319,18 +319,20 @@ def _has_raw_form(op: Op, s: Settings) -> bool:
 def _has_gradients(op: Op, s: Settings) -> bool:
     # The oracle's gradients are of the standard form, which only these conventions keep.
     kept = {"scale", "state_layout", "l2norm", "padding_slot", "state_dtype"}
-    # Autograd through many a sound forward pass gives NaN under strong decay, so only a kernel that
-    # claims gradients is held to them there.
-    gates = (*_MILD_GATES, "sum-112") if op.requires("gradients") else _MILD_GATES
+    mild = (
+        s["gates"] in (*_MILD_GATES, "absent")
+        and s["keys"] in ("random", "near")
+        and s["values"] == "usual"
+        and s["norms"] != "huge"
+        and s["zeros"] in ("none", "beta")
+    )
     return (
         dict(op.contract.conventions).keys() <= kept
         and not op.tries("channel_gates")
-        and s["gates"] in (*gates, "absent")
-        and s["keys"] in ("random", "near")
-        and s["beta"] in ("usual", "high", "one", "float32")
-        and s["values"] == "usual"
-        and s["norms"] in ("usual", "large")
-        and s["zeros"] in ("none", "beta")
+        # Autograd through many a sound forward pass gives NaN on the other hard values, so only a
+        # kernel that claims gradients is held to them there.
+        and (mild or op.requires("gradients"))
+        and s["gates"] != "closed"
         and (s["split"], s["nan"]) == ("no", "none")
     )
 
