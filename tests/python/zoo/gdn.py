@@ -549,7 +549,7 @@ FAULTY = [
     specimen("slot-0-pads", pooled(least=1), "convention: padding slot"),
     specimen("narrow-hand-over", kernel(slip="narrow hand-over", narrow=bfloat16), "narrow state"),
     specimen("gates-of-32-heads", by_length(plain, changed(g=wrapped(2, 32))), "indexing: heads"),
-    specimen("states-of-32-sequences", packing("32 states"), "carry: packing", quick=False),
+    specimen("states-of-32-sequences", packing("32 states"), "indexing: rows", quick=False),
     specimen(
         "gates-of-4096-tokens", changed(g=wrapped(1, 4096)), "indexing: long sequence", quick=False
     ),

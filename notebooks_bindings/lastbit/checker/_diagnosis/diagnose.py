@@ -243,7 +243,8 @@ class Diagnosis:
             {n: x for n, x in misses.items() if n in after and after[n].excess <= 1} or misses
         )
         seen = f"On {witness.trial.name}, {miss}. That explains the error"
-        if blame.kind == "narrow arithmetic" and miss.error > _SLIGHT and _is_hard(witness):
+        short_range = blame.kind == "narrow arithmetic" and "bfloat16" not in str(alternative.value)
+        if short_range and miss.error > _SLIGHT and _is_hard(witness):
             blame = VALUE_RANGE  # the narrow format's range is lost, and not only its precision
         if trigger:
             text = ". ".join(x.text for x in explanation.alternatives)

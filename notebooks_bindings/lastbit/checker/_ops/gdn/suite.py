@@ -23,6 +23,7 @@ EXTRAS: tuple[Settings, ...] = (
     {"backward": "yes", "state": "none", "l2norm": "off", "tokens": 33},
     {"backward": "yes", "grouping": "2", "tokens": 20, "rows": 1},
     {"backward": "yes", "packing": "ragged", "tokens": 70, "heads": 1},
+    {"backward": "yes", "rows": 1, "heads": 4, "tokens": 150},  # enough values to show a bias
     {"backward": "yes", "gates": "sum-112"},
     {"backward": "yes", "gates": "absent", "tokens": 70, "rows": 1},
     *({"backward": "yes", "norms": x, "tokens": 70, "rows": 1} for x in ("large", "tiny")),
@@ -51,6 +52,7 @@ EXTRAS: tuple[Settings, ...] = (
     {"nan": "v", "dtype": "float16"},
     {"nan": "v", "dtype": "float32"},
     {"rows": 3, "heads": 3, "tokens": 3},
+    {"rows": 1, "heads": 48, "tokens": 3},
     {"rows": 64, "heads": 16, "tokens": 1},
     {"rows": 1025, "heads": 1, "tokens": 1},
     {"rows": 257, "heads": 1, "tokens": 1, "state": "pool"},
