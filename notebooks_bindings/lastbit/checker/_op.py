@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -140,9 +140,15 @@ class Op(ABC):
 
     def __init__(self, contract: Contract, library: Library | None = None) -> None:
         self.contract = contract
-        self.library = library or Library()
+        self._own_library = Library()
+        # Weak, since references point back to their op, and a cycle would keep gigabytes alive.
+        self._shared_library = ref(library or self._own_library)
         self.declared: Reading = {**self.standard, **dict(contract.conventions)}
         self.validate()
+
+    @property
+    def library(self) -> Library:
+        return self._shared_library() or self._own_library
 
     def validate(self) -> None:  # noqa: B027 (most contracts make sense)
         """Refuses a contract that makes no sense for this op."""
@@ -398,10 +404,11 @@ class Op(ABC):
         return {}
 
     def reference(self, trial: Trial) -> Reference:
-        if trial not in self.library.references:
+        references = self.library.references
+        if trial not in references:
             # The reference gets a copy, or it would keep its own key alive.
-            self.library.references[trial] = Reference(self, replace(trial))
-        return self.library.references[trial]
+            references[trial] = Reference(self, replace(trial))
+        return references[trial]
 
     def classes(self, dtype: str) -> tuple[str, ...]:
         """The precision classes that can be told apart at this dtype."""

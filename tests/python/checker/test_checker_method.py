@@ -1,6 +1,7 @@
 """The checker's method: what its suite covers, what a pass proves, and how a trigger is found."""
 
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -314,3 +315,24 @@ def test_the_callers_torch_settings_leave_the_bounds_alone():
             lb.assert_bit_equal(op.baselines(trial, "float32")[0]()["grad_k"], usual["grad_k"])
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_verdict_does_not_depend_on_the_check_before_it():
+    """Checks share their cases and bounds only where those are the same."""
+
+    def narrow(a, b, log, dt_bias):
+        g, beta = lb.gdn_gates(a, b, log, dt_bias)
+        return g.bfloat16().float(), beta
+
+    options = {"dtypes": "bfloat16", "quick": True} | QUIET
+    verdicts = [lb.check("gdn_gates", narrow, precision=x, **options) for x in (None, "bfloat16")]
+    assert [verdict.ok for verdict in verdicts] == [False, True]
+
+
+def test_the_last_checks_cases_are_freed_without_a_collection():
+    options = {"dtypes": "bfloat16", "quick": True}
+    lb.check("rope", rope.eager, **options, **QUIET)
+    library = weakref.ref(op_for("rope", options).library)
+    assert library().cases
+    op_for("rope", options | {"seed": 1})
+    assert library() is None

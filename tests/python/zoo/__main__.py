@@ -26,7 +26,7 @@ def counts_for(specimen, verdict):
 
 def sharing_order(specimen):
     """Kernels in a row with the same cases share their oracles and baselines."""
-    shared = ("dtypes", "sizes", "heads", "conventions", "lacks")
+    shared = ("dtypes", "sizes", "heads", "conventions", "lacks", "precision")
     return specimen.op, str([specimen.options.get(name) for name in shared])
 
 

@@ -45,7 +45,7 @@ def op_for(op: OpLike, options: Fields) -> Op:
     op = class_of(op)
     contract = contract_of(op, options)
     # Only these have a bearing on the case that some settings stand for, and on its bounds.
-    shared = ("dtypes", "sizes", "heads", "conventions", "lacks", "seed")
+    shared = ("dtypes", "sizes", "heads", "conventions", "lacks", "seed", "quick", "precision")
     key = Contract(**{name: getattr(contract, name) for name in shared})
     key = replace(key, supports=tuple({"channel_gates"}.intersection(contract.supports)))
     return op(contract, _library(op, key))

@@ -20,4 +20,5 @@ def rounded_sum(terms: Array, dtype: str) -> Array:
     total, size = terms.sum(0), np.sqrt((terms * terms).sum(0))
     unit = max(UNIT_ROUNDOFF[dtype] / 2, 2 * UNIT_ROUNDOFF["float32"])
     chain = UNIT_ROUNDOFF["float32"] * math.sqrt(len(terms)) / 8
-    return total + unit * size + chain * np.maximum(size, np.abs(total))
+    subnormal = 2.0**-26 * np.sqrt(np.count_nonzero(terms, 0)) if dtype == "float16" else 0
+    return total + unit * size + subnormal + chain * np.maximum(size, np.abs(total))

@@ -301,7 +301,9 @@ class CausalConv1d(SimpleOp):
         linear = {**self.declared, "activation": "none"}
         squares = {n: widened(x) ** 2 if is_float(x) else x for n, x in trial.inputs.items()}
         size = np.sqrt(self.model(replace(trial, inputs=squares), linear)["out"])
-        sums = self.model(trial, linear)["out"] + UNIT_ROUNDOFF[trial.dtype] / 2 * size
+        # A rounding errs by 0.4 units in RMS, and each tap has about one.
+        units = 0.4 * np.sqrt(trial.inputs["weight"].shape[1])
+        sums = self.model(trial, linear)["out"] + units * UNIT_ROUNDOFF[trial.dtype] * size
         return {"out": activations.activated(self.declared["activation"], sums)}
 
     def _call(self, trial: Trial) -> ConvInputs:

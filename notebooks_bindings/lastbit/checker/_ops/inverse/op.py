@@ -156,7 +156,7 @@ class TriInverse(Op):
 
     def baselines(self, trial: Trial, precision: str) -> list[Baseline]:
         narrow = "tf32" if precision == "float16" != trial.dtype else precision
-        inverses: list[Callable[[Array], Array]] = [_truncated] if narrow == "tf32" else []
+        inverses: list[Callable[[Array], Array]] = [_truncated] * (precision == "float16")
         for method in ("doubling", "substitution", "solve"):
             by_columns = partial(simulate.tri_inverse, method=method, precision=narrow)
             inverses += [by_columns, partial(_by_rows, by_columns)]
