@@ -26,8 +26,7 @@ def shrink(op: Op, kernel: Kernel, trial: Trial, shown_by: Callable[[Outcome], b
     if trial.layout == "far":
         return trial
     calls, deadline = 0, time.monotonic() + _MAX_SECONDS
-    # Tokens come last, since their bisection may use up the calls.
-    for letter in sorted(op.shrinkable(trial), key=lambda letter: letter == "t"):
+    for letter in op.shrinkable(trial):
         ranges = _ranges(op.extent(trial.inputs, letter), letter)
         while (span := next(ranges, None)) and calls < _MAX_CALLS and time.monotonic() < deadline:
             calls += 1
