@@ -28,6 +28,8 @@ LASTBIT_HD float mul_rn(float a, float b) {
   return LASTBIT_DEVICE_OR_HOST(__fmul_rn(a, b), (a * b));
 }
 LASTBIT_HD float div_rn(float a, float b) { return LASTBIT_DEVICE_OR_HOST(__fdiv_rn(a, b), a / b); }
+/// Do not negate a result that may be zero: GCC negates the operands instead, which gives a zero of
+/// the other sign.
 LASTBIT_HD float fma_rn(float a, float b, float c) {
   return LASTBIT_DEVICE_OR_HOST(__fmaf_rn(a, b, c), std::fma(a, b, c));
 }

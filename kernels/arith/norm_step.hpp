@@ -50,7 +50,7 @@ LASTBIT_HD float apply_moderate_gate(float weighted, float gate, Activation acti
   const float reciprocal = rcp_approx(denominator);
   const float quotient = mul_rn(numerator, reciprocal);
   const float excess = fma_rn(quotient, denominator, -numerator);
-  return mul_rn(weighted, fma_rn(-excess, reciprocal, quotient));
+  return mul_rn(weighted, fma_rn(excess, -reciprocal, quotient));
 }
 
 /// A rotated lane of `norm_rope`, short of its rounding to T, from the norm's rounded results.
