@@ -43,7 +43,7 @@ WHOLE = (
 def trials(profile: str) -> Iterator[tuple[Trial, bool]]:
     """Each trial, and whether it is large."""
     if profile == FLA_PROFILE:
-        yield from ((trial, False) for trial in fla.trials())
+        yield from ((trial, trial is fla.LONG_PREFILL) for trial in fla.trials())
         return
     for op, mode in MODES.items():
         has_profiles = SPEC_OF_MODE[op].has_profiles and not mode.default_profile_only
@@ -54,13 +54,18 @@ def trials(profile: str) -> Iterator[tuple[Trial, bool]]:
             yield from ((trial, large) for trial in headline.trials(tokens).values())
 
 
+def held_fla(trial: Trial, inputs: dict[str, object]) -> tuple[object, ...]:
+    with fla.l2norm_held():
+        return fla.results(trial, inputs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1])
     parser.add_argument("--profile", choices=_core.profiles, default=lb.profile_for())
     options = parser.parse_args()
     root, profile = options.out, options.profile
-    answer = fla.results if profile == FLA_PROFILE else Trial.eager
+    answer = held_fla if profile == FLA_PROFILE else Trial.eager
     packages = fla.PACKAGES if profile == FLA_PROFILE else ("transformers",)
     entries = [
         vars(trial)

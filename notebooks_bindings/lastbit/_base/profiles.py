@@ -10,6 +10,9 @@ from contextvars import ContextVar
 
 DEFAULT_PROFILE = "hf-5.17-hopper"
 FLA_PROFILE = "fla-0.6-hopper"
+FLA_NORM_SAMPLE = 2**23
+"""FLA's autotuner may pick another order for the l2norm's sum. In BF16 that changes only a few
+elements of q and k in a million, so a test of the installed FLA normalises this many."""
 NEWEST_READ = (5, 27)
 
 

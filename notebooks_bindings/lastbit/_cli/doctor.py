@@ -68,10 +68,10 @@ def _fla_holds(entry: Entry) -> bool:
 
 
 def _recorded_checks(profile: str, no_gpu: str, no_kernels: str) -> Iterator[Check]:
-    entries = [entry for entry in recorded.load(profile).entries if not entry.large]
+    entries = recorded.load(profile).entries
 
     def trials(holds: Callable[..., bool], device: str | None) -> Trials:
-        return {entry.trial.name: partial(holds, entry, device) for entry in entries}
+        return {x.trial.name: partial(holds, x, device) for x in entries if not x.large}
 
     yield Check("the CPU twin has the recorded bits", trials(Entry.holds, None))
     if _core.profiles[profile].on_gpu:

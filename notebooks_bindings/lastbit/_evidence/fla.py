@@ -2,11 +2,12 @@
 
 import importlib
 import importlib.util
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from lastbit._base.arrays import Array
-from lastbit._base.foreign import Keywords
+from lastbit._base.foreign import Foreign, Keywords
+from lastbit._base.profiles import FLA_NORM_SAMPLE
 from lastbit._ops.spec import peer
 
 from .trials import Trial, results_in
@@ -20,6 +21,12 @@ _INVERSE_KERNELS = (
 )
 _INVERSE_WARPS = 4
 
+LONG_PREFILL = Trial(
+    "prefill",
+    {"tokens": FLA_NORM_SAMPLE // (2 * 128), "heads": 2, "key_heads": 1, "with_state": True},
+)
+"""Long enough to show how the l2norm was tuned."""
+
 
 def available() -> bool:
     return importlib.util.find_spec("fla") is not None
@@ -27,6 +34,7 @@ def available() -> bool:
 
 def trials() -> Iterator[Trial]:
     """What scripts/record.py records. FLA compiles again for each dtype, size and head count."""
+    yield LONG_PREFILL
     for op, tokens in (("prefill", 150), ("decode", 3)):
         usual: Keywords = {"tokens": tokens, "heads": 2, "key_heads": 1, "with_state": True}
         alike = usual | {"similarity": 0.7, "decay": 1e-3}
@@ -46,30 +54,40 @@ def trials() -> Iterator[Trial]:
         yield Trial("prefill", usual | {"tokens": tokens})
     for size in (16, 32, 64):
         yield Trial("inverse", {"count": 3, "size": size, "similarity": 0.5}, {"method": "fla"})
+    # The form that sums in another order. It takes this many tokens for that to change an output.
+    for dtype, tokens in (("bfloat16", 600), ("float16", 150)):
+        form = usual | {"dtype": dtype, "tokens": tokens, "l2norm": False}
+        yield Trial("decode", form, {"output_final_state": False})
 
 
 @contextmanager
-def _inverse_on_the_profiles_warps() -> Iterator[None]:
-    """`solve_tril` has other bits on each number of warps, which its autotuner would choose."""
-    module = importlib.import_module("fla.ops.utils.solve_tril")
-    tuners = [getattr(module, name).fn for name in _INVERSE_KERNELS]
+def _held(tuners: Sequence[Foreign], warps: int, **constants: int) -> Iterator[None]:
+    """Offers each autotuner one configuration, so that it does not look in its cache either."""
     offered = [tuner.configs for tuner in tuners]
     try:
-        for tuner in tuners:  # offered one configuration, it does not look in its cache
-            tuner.configs = [next(c for c in tuner.configs if c.num_warps == _INVERSE_WARPS)]
+        for tuner in tuners:
+            alike = (c for c in tuner.configs if constants.items() <= c.kwargs.items())
+            tuner.configs = [next(c for c in alike if c.num_warps == warps)]
         yield
     finally:
         for tuner, configs in zip(tuners, offered, strict=True):
             tuner.configs = configs
 
 
+def l2norm_held(rows: int = 32, warps: int = 4) -> AbstractContextManager[None]:
+    """The chunked rule has the profile's bits only if each thread of its l2norm gets at least 8
+    elements, as it does with these defaults."""
+    return _held([peer("fla.modules.norm.l2norm", "l2norm_fwd_kernel")], warps, BT=rows)
+
+
 def results(trial: Trial, inputs: Keywords) -> tuple[Array, ...]:
     """What the installed FLA returns. `inputs` are tensors on a GPU."""
     if trial.op == "inverse":
-        l = inputs["l"]
-        solve = peer("fla.ops.utils.solve_tril", "solve_tril")
-        with _inverse_on_the_profiles_warps():
-            return (solve(l.view(1, -1, 1, l.shape[-1]), output_dtype=l.dtype).view_as(l),)
+        l, module = inputs["l"], importlib.import_module("fla.ops.utils.solve_tril")
+        # It has other bits on each number of warps.
+        with _held([getattr(module, name).fn for name in _INVERSE_KERNELS], _INVERSE_WARPS):
+            inverse = module.solve_tril(l.view(1, -1, 1, l.shape[-1]), output_dtype=l.dtype)
+        return (inverse.view_as(l),)
     arguments: Keywords = dict(inputs)
     if offsets := inputs.get("cu_seqlens"):
         arguments["cu_seqlens"] = peer("torch", "tensor")(offsets, device=inputs["q"].device)

@@ -65,8 +65,11 @@ def _call(draws: Draws, prefill: bool) -> Call:
     def live(x: Tensors) -> Sequence[torch.Tensor]:
         from fla.ops import gated_delta_rule as rules
 
+        from lastbit._evidence.fla import l2norm_held
+
         rule = rules.chunk_gated_delta_rule if prefill else rules.fused_recurrent_gated_delta_rule
-        return [y for y in rule(**x, **options) if y is not None]
+        with l2norm_held():
+            return [y for y in rule(**x, **options) if y is not None]
 
     shape = f"B={batch} T={'+'.join(map(str, lengths))} Hk={key_heads} Hv={heads} K=V={size}"
     details = (

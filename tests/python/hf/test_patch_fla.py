@@ -78,20 +78,27 @@ def test_the_rest_stays_with_fla(fla_calls, run, changes, reason):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_no_bit_changes_beside_real_fla():
-    """In a process of its own, since conftest.py hides FLA from HF."""
+@pytest.mark.parametrize("elements_of_a_thread", [8, 4])
+def test_no_bit_changes_beside_real_fla(elements_of_a_thread):
+    """In a process of its own, since conftest.py hides FLA from HF. With 4 elements for each thread
+    FLA's l2norm has other bits, so the self-test must leave prefill to it."""
+    served = 3 if elements_of_a_thread == 8 else 2
     script = f"""
 import importlib.util, sys
 if not importlib.util.find_spec("fla"):
     sys.exit(5)
 sys.path.append({str(Path(__file__).parents[1])!r})
 import lastbit as lb
+from lastbit._evidence.fla import l2norm_held
 from small_models import build, decoded
 model = build("qwen3_5_text", "cuda")
-expected = decoded(model, 150, batch=1)
-with lb.patch(model, profile={FLA!r}) as p:
-    lb.assert_bit_equal(decoded(model, 150, batch=1), expected)
-assert (p.calls["gated_delta_rule"], p.eager, len(p.replaced)) == (3, {{}}, 2), p
+warps = 8 * model.config.linear_key_head_dim // (32 * {elements_of_a_thread})
+with l2norm_held(rows=8, warps=warps):
+    expected = decoded(model, 150, batch=1)
+    with lb.patch(model, profile={FLA!r}) as p:
+        lb.assert_bit_equal(decoded(model, 150, batch=1), expected)
+assert (p.calls["gated_delta_rule"], len(p.replaced)) == ({served}, 2), p
+assert ["self-test differs" in str(why) for why in p.eager.values()] == [True] * {3 - served}, p
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     if result.returncode == 5:

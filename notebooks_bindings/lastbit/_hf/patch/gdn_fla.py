@@ -4,7 +4,7 @@ import inspect
 
 from lastbit._base.compare import compare
 from lastbit._base.foreign import Foreign, Function, Keywords
-from lastbit._base.profiles import FLA_PROFILE
+from lastbit._base.profiles import FLA_NORM_SAMPLE, FLA_PROFILE
 from lastbit._torch.state import tracked
 
 from .gdn_operators import Call, Form
@@ -52,7 +52,10 @@ class FlaSwap(GdnSwap):
         """With the model's own heads, because FLA compiles and tunes itself for each number."""
         (key_heads, key_size), (heads, value_size) = like.query.shape[2:], like.value.shape[2:]
         sizes = (key_size, value_size, heads // key_heads)
-        call = seeded_call(like, 1, key_heads, _TEST_TOKENS[self.rule], *sizes)
+        tokens = _TEST_TOKENS[self.rule]
+        if self.rule == "chunked" and like.use_qk_l2norm_in_kernel:
+            tokens += FLA_NORM_SAMPLE // (2 * key_heads * key_size)
+        call = seeded_call(like, 1, key_heads, tokens, *sizes)
         ours, _ = self.launch(self._run, call, count=False)
         for actual, expected in zip(ours, self._eager(call), strict=True):
             if not (comparison := compare(actual, expected)).equal:
