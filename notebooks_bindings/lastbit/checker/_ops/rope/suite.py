@@ -26,6 +26,7 @@ EXTRAS: tuple[Settings, ...] = (
     {"rows": 1, "heads": 1, "tokens": 2**16 + 1},  # a grid's y and z axes end at 65535
 )
 
+_LONGEST_SQUARED = 256
 _SIZES = ((64, 64), (128, 128))
 _ODD_SIZES = (80, 256, 2, 6, 8, 32, 72, 96, 192, 512)
 # The first is under half a head, or a kernel without a partial form could take it for half-width
@@ -102,8 +103,17 @@ def _sizes(op: Op) -> Iterator[Level]:
             yield level(size, "partial_width", "odd_sizes", crossed=size[0] in (256, 96))
 
 
+def _key_heads(s: Settings) -> int:
+    heads = int(s["heads"])
+    # The greatest divisor, since attention needs as many query heads for each key head.
+    fewer = max((n for n in range(1, heads) if heads % n == 0), default=1)
+    return {"half": fewer, "equal": heads, "one": 1, "two": 2}[str(s["key-heads"])]
+
+
 def allows(s: Settings) -> bool:
     conflicts = (
+        # A kernel that ignores the keyword would broadcast this to tokens times tokens.
+        s["unsqueeze"] == "2" and int(s["tokens"]) > _LONGEST_SQUARED and _key_heads(s) == 1,
         s["tables"] == "shared" and s["rows"] == 1,
         s["key-heads"] == "two" and int(s["heads"]) % 2,
         s["table-dtype"] == "float32" == s["dtype"],
@@ -114,15 +124,12 @@ def allows(s: Settings) -> bool:
 
 def build(op: Op, s: Settings) -> Arrays:
     dtype, heads, half = str(s["dtype"]), int(s["heads"]), s["dtype"] == "float16"
-    # The greatest divisor, since attention needs as many query heads for each key head.
-    fewer = max((n for n in range(1, heads) if heads % n == 0), default=1)
-    key_heads = {"half": fewer, "equal": heads, "one": 1, "two": 2}[str(s["key-heads"])]
     powers = {"huge": 12, "tiny": -10} if half else {"huge": 100, "tiny": -90}
     drawn = cases.rope(
         batch=int(s["rows"]),
         tokens=int(s["tokens"]),
         heads=heads,
-        key_heads=op.contract.heads[1] if op.contract.heads else key_heads,
+        key_heads=op.contract.heads[1] if op.contract.heads else _key_heads(s),
         head_size=size_of(s)[0],
         rotary_size=size_of(s)[1],
         dtype=dtype,
