@@ -292,7 +292,7 @@ class Diagnosis:
             label = self._label(trigger)
             label = self._described(label, trigger)
         remedy = self._lacks(trigger)
-        if own := self._held_to(outcome):
+        if (own := self._held_to(outcome)) not in ("", miss.precision):
             remedy = (
                 f"On ordinary values it meets the {own} class, which is why it is held to that. "
                 f"If less is intended, declare precision={miss.precision!r}"

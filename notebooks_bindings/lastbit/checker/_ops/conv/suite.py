@@ -43,7 +43,7 @@ _MAX_CALLS = 65
 
 def factors(op: Op) -> Iterator[Factor]:
     yield common.dtypes(op.contract.dtypes)
-    yield simple.sizes(op, "with {} channels", (64, 256, 8192), (100, 1, 3, 1027))
+    yield simple.sizes(op, "when the number of channels is {}", (64, 256, 8192), (100, 1, 3, 1027))
     yield common.rows(op.tries("batches"), "{} sequences")
     yield simple.tokens()
     blame = Blame("indexing", "filter width")
