@@ -204,6 +204,8 @@ def test_each_op_is_blamed_and_graded(tmp_path, capsys, op, array, index, head):
 
 @pytest.mark.parametrize("family", ["glm", "gemma3_text"])
 def test_a_wrong_position_is_found_in_a_models_own_recipe(tmp_path, family):
+    if family == "gemma3_text":  # before 5, its tables' module is not told the type of layer
+        pytest.importorskip("transformers", minversion="5")
     model, positions = build(family, dtype=torch.float32), torch.arange(9)[None]
     for name in "ab":
         with lb.capture(model, tmp_path / name, results=True, layer_ops=True):

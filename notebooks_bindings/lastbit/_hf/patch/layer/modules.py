@@ -60,7 +60,7 @@ class Prototype:
 def is_watched(module: Module) -> bool:
     """Whether a call of the module runs anything besides its class's `forward`."""
     return bool(
-        "forward" in vars(module)
+        "forward" in module.__dict__
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

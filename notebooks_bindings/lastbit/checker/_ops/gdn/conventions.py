@@ -87,7 +87,7 @@ def without_padding(inputs: Arrays, reading: Reading, out: Array) -> Array:
     """With zeros for the padding sequences, whose output a kernel is free to choose."""
     padding, offsets = is_padding(inputs, reading), inputs.get("cu_seqlens")
     tokens = padding[:, None] if offsets is None else padding.repeat(np.diff(offsets))[None]
-    return np.where(tokens[..., None, None], 0, out).astype(out.dtype)
+    return np.where(tokens[..., None, None], out.dtype.type(0), out)
 
 
 def turned(state: Array, reading: Reading) -> Array:

@@ -361,7 +361,7 @@ class GatedDeltaRule(Op):
     def _baseline(self, trial: Trial, plan: baselines.Plan) -> Arrays:
         case = self._for_twins(trial)
         # A chunked algorithm cannot take -inf, and this gate closes just as well.
-        case["g"] = np.where(np.isneginf(case["g"]), -200, case["g"]).astype(case["g"].dtype)
+        case["g"] = np.where(np.isneginf(case["g"]), case["g"].dtype.type(-200), case["g"])
         if "b" in trial.inputs:  # a sigmoid made from tanh errs by this, however small it is
             case["beta"] = case["beta"] + np.float32(2**-24) * (case["beta"] > 0)
         return self._simulated(trial, case | plan(case), "float32")

@@ -182,7 +182,7 @@ class TriInverse(Op):
         def invert(l: Array) -> Array:
             if "block" in reading:
                 blocks = np.arange(l.shape[-1]) // number_in(reading, "block")
-                l = np.where(blocks[:, None] == blocks, l, 0).astype(l.dtype)
+                l = np.where(blocks[:, None] == blocks, l, l.dtype.type(0))
             if "powers" not in reading:
                 return self.spec.oracle(l, progress=False)
             x = identity = np.broadcast_to(np.eye(l.shape[-1]), l.shape)
