@@ -229,12 +229,11 @@ def test_what_is_no_case_is_named():
 
 def test_a_failure_is_shrunk_saved_and_replayed(tmp_path):
     faulty = gdn.kernel(slip="ratio")
-    options = {"quick": False, "save_to": tmp_path / "failures"}  # a quick one may keep 3 heads
-    (finding,) = check("gated_delta_rule", faulty, **options).findings
+    (finding,) = check("gated_delta_rule", faulty, save_to=tmp_path / "failures").findings
     assert list((tmp_path / "failures").iterdir()) == [finding.path]
     batch, tokens, heads, _ = cases.load(finding.path).inputs["v"].shape
-    assert batch * heads <= 2
-    assert tokens <= 128
+    assert (batch, heads) == (1, 1)
+    assert tokens <= 64
     assert replay(finding.path, faulty).parts["health"].status == "fail"
     assert replay(finding.path, gdn.plain).ok
 

@@ -307,8 +307,11 @@ class Diagnosis:
         unmeasured = miss.flaw and miss.flaw != "bias" and label.kind != "backward"
         part = _PART_OF_KIND.get(label.kind, "health" if unmeasured else "accuracy")
         minimal = trigger.minimal
-        shown_by = examination.is_wrong if minimal.trial.settings is None else None
-        precision = self._held_to(minimal)
+        flaw, precision = examination.miss(minimal).flaw, self._held_to(minimal)
+
+        def shown_by(smaller: Outcome) -> bool:
+            return examination.is_wrong(smaller) and examination.miss(smaller).flaw == flaw
+
         return Fault(part, label.kind, label.name, evidence, minimal.trial, shown_by, precision)
 
     def _label(self, trigger: Trigger) -> Label:
