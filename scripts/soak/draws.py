@@ -1,13 +1,14 @@
 """The random choices that every op's calls are made of."""
 
 import importlib
-import inspect
 import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+
+from lastbit._base.eager import body_of
 
 Tensors = dict[str, torch.Tensor]
 Function = Callable[[Tensors], Sequence[torch.Tensor]]
@@ -32,7 +33,7 @@ class Call:
 def eager_function(name: str, family: str = "qwen3_5") -> Callable[..., Sequence[torch.Tensor]]:
     """HF's own code, without the wrapper that calls FLA wherever that is installed."""
     module = f"transformers.models.{family}.modeling_{family}"
-    return inspect.unwrap(getattr(importlib.import_module(module), name))
+    return body_of(getattr(importlib.import_module(module), name))
 
 
 class Draws(random.Random):

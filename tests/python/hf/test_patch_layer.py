@@ -14,6 +14,7 @@ import transformers
 
 import lastbit as lb
 from lastbit import _core
+from lastbit._base.eager import body_of
 from small_models import build, decoded, gdn_layer, layer_reasons, logits, tokens, trained
 
 modeling = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
@@ -261,7 +262,7 @@ def test_undoing_and_copying_leave_hfs_classes():
 def edited(monkeypatch, tmp_path, model, owner, old, new):
     """Gives the model a function or method of a release that nobody has seen."""
     name, _, method = owner.partition(".")
-    source = inspect.getsource(inspect.unwrap(getattr(modeling, name)))
+    source = inspect.getsource(body_of(getattr(modeling, name)))
     assert old in source
     file = tmp_path / "modeling_unseen.py"
     file.write_text("from __future__ import annotations\n" + source.replace(old, new))
