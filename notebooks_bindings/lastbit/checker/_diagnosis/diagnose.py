@@ -310,7 +310,9 @@ class Diagnosis:
         flaw, precision = examination.miss(minimal).flaw, self._held_to(minimal)
 
         def shown_by(smaller: Outcome) -> bool:
-            return examination.is_wrong(smaller) and examination.miss(smaller).flaw == flaw
+            alike = examination.is_wrong(smaller) and examination.miss(smaller).flaw == flaw
+            # A replay knows no class of the kernel's but the one that is saved with the case.
+            return alike and self._held_to(smaller) in ("", precision)
 
         return Fault(part, label.kind, label.name, evidence, minimal.trial, shown_by, precision)
 
