@@ -113,8 +113,6 @@ STRAY_KEYS = [
     {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "truncate": None}},
     {"swa_rope_theta": 333.0, "rope_local_base_freq": 444.0},
 ]
-# 5.17 refuses Gemma 3's flat rope_parameters, and 5.27 ignores them.
-GUESSES = ("qk_rope_head_dim: ", "rope_parameters: got one set for all layer types")
 
 
 def check_stray_keys(model_type):
@@ -132,7 +130,10 @@ def check_stray_keys(model_type):
                 found, _ = rope_frequencies(fields, layer_type=layer_type)
             own = hf_rotary.inv_freq(module, layer_type)
             if found.shape != own.shape or not np.allclose(found, own, rtol=2**-20, atol=0):
-                assert any(str(x.message).startswith(GUESSES) for x in caught), fields
+                # 5.17 refuses Gemma 3's flat rope_parameters, and 5.27 ignores them.
+                flat = model_type == "gemma3_text" and "rope_parameters" in keys
+                wanted = "rope_parameters: got one set" if flat else "qk_rope_head_dim"
+                assert any(wanted in str(x.message) for x in caught), fields
             compared += 1
     assert compared
 
